@@ -1,0 +1,118 @@
+"""The description of a machine, and its JSON form, which every later release must still read."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .fields import Fields, parse_json
+from .targets import Level, chip, has_machine_code, has_ptx, platform_of, show_level
+
+_OS_NAMES = {"win32": "windows", "darwin": "macos"}
+_CPU_NAMES = {"amd64": "x86_64", "x64": "x86_64", "x86-64": "x86_64", "arm64": "aarch64"}
+
+
+@dataclass(frozen=True)
+class Torch:
+    """A build of torch. `targets` is empty when they are not known."""
+
+    version: str
+    cuda: Level | None = None
+    hip: Level | None = None
+    targets: tuple[str, ...] = ()
+
+    @property
+    def platform(self) -> str | None:
+        return "rocm" if self.hip else "cuda" if self.cuda else None
+
+    @property
+    def toolkit(self) -> Level | None:
+        return self.hip or self.cuda
+
+    def lacks_code_for(self, gpu: str) -> bool:
+        return bool(self.targets) and not (
+            has_machine_code(self.targets, gpu) or has_ptx(self.targets, gpu)
+        )
+
+    def __str__(self) -> str:
+        if self.toolkit is None:
+            return f"torch {self.version} (CPU build)"
+        platform = "ROCm" if self.hip else "CUDA"
+        return f"torch {self.version} ({platform} {show_level(self.toolkit)} build)"
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What selection needs to know. None and () mean "not found"."""
+
+    os: str = "linux"
+    cpu: str = "x86_64"
+    gpus: tuple[str, ...] = ()
+    cuda_driver: Level | None = None
+    torch: Torch | None = None
+
+    def gpus_of(self, platform: str | None) -> tuple[str, ...]:
+        return tuple(gpu for gpu in self.gpus if platform_of(gpu) == platform)
+
+    def to_json(self) -> dict[str, object]:
+        torch = self.torch and {
+            "version": self.torch.version,
+            "cuda": self.torch.cuda and show_level(self.torch.cuda),
+            "hip": self.torch.hip and show_level(self.torch.hip),
+            "targets": list(self.torch.targets),
+        }
+        return {
+            "os": self.os,
+            "cpu": self.cpu,
+            "gpus": list(self.gpus),
+            "cuda_driver": self.cuda_driver and show_level(self.cuda_driver),
+            "torch": torch,
+        }
+
+    def __str__(self) -> str:
+        parts = [f"{self.os} {self.cpu}", list_gpus(self.gpus) or "no GPU visible"]
+        if self.cuda_driver:
+            parts.append(f"driver for CUDA {show_level(self.cuda_driver)}")
+        return "; ".join([*parts, str(self.torch or "torch not in view")])
+
+
+def list_gpus(gpus: tuple[str, ...] | list[str]) -> str:
+    """Name each kind of GPU once."""
+    return ", ".join(dict.fromkeys(map(chip, gpus)))
+
+
+def os_name(name: str) -> str:
+    return _OS_NAMES.get(name.lower(), name.lower())
+
+
+def cpu_name(name: str) -> str:
+    return _CPU_NAMES.get(name.lower(), name.lower())
+
+
+def read_machine(data: bytes) -> Machine:
+    """Read a machine object, or a document (such as the doctor's) with one under "machine"."""
+    fields = Fields(parse_json(data))
+    if "machine" in fields.values:
+        fields = Fields(fields.values["machine"], "machine")
+    fields.allow(("os", "cpu", "gpus", "cuda_driver", "torch"))
+    gpus = fields.targets("gpus")
+    if any(gpu.startswith("compute_") for gpu in gpus):
+        raise fields.wrong("gpus", 'a list of GPUs such as ["sm_86"], not of PTX targets')
+    torch = fields.values.get("torch")
+    return Machine(
+        os=os_name(fields.text("os", Machine.os)),
+        cpu=cpu_name(fields.text("cpu", Machine.cpu)),
+        gpus=gpus,
+        cuda_driver=fields.level(
+            "cuda_driver", 'the CUDA version that the driver supports, in quotes, such as "12.2"'
+        ),
+        torch=None if torch is None else read_torch(torch),
+    )
+
+
+def read_torch(value: object) -> Torch:
+    fields = Fields(value, "torch")
+    fields.allow(("version", "cuda", "hip", "targets"))
+    cuda, hip = fields.level("cuda"), fields.level("hip")
+    if cuda and hip:
+        raise fields.wrong("hip", 'absent when "torch.cuda" is given')
+    return Torch(fields.text("version", "unknown"), cuda, hip, fields.targets("targets"))

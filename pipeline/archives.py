@@ -1,0 +1,59 @@
+"""Writes wheels and sdists whose bytes depend on their contents alone."""
+
+from __future__ import annotations
+
+import base64
+import gzip
+import hashlib
+import io
+import stat
+import tarfile
+import time
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from .system import replacing
+
+_TIMESTAMP = 1_577_836_800  # 2020: zip cannot hold dates before 1980
+
+
+def write_sdist(path: Path, files: Mapping[str, bytes]) -> Path:
+    tar = io.BytesIO()
+    with tarfile.open(fileobj=tar, mode="w") as archive:
+        for name, data in sorted(files.items()):
+            member = tarfile.TarInfo(name)
+            member.size, member.mtime = len(data), _TIMESTAMP
+            archive.addfile(member, io.BytesIO(data))
+    with replacing(path) as partial:
+        partial.write_bytes(gzip.compress(tar.getvalue(), mtime=0))
+    return path
+
+
+def write_wheel(path: Path, files: Mapping[str, bytes]) -> Path:
+    """Writes `files`, which include the .dist-info folder, and adds its RECORD."""
+    record = f"{'-'.join(path.name.split('-')[:2])}.dist-info/RECORD"
+    names = sorted(files, key=lambda name: (".dist-info/" in name, name))
+    contents = {name: files[name] for name in names if name != record}
+    rows = [f"{name},sha256={_digest(data)},{len(data)}\n" for name, data in contents.items()]
+    contents[record] = "".join([*rows, f"{record},,\n"]).encode()
+    with replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+        for name, data in contents.items():
+            member = zipfile.ZipInfo(name, time.gmtime(_TIMESTAMP)[:6])
+            member.external_attr = (stat.S_IFREG | (0o755 if name.endswith(".so") else 0o644)) << 16
+            archive.writestr(member, data, zipfile.ZIP_DEFLATED, compresslevel=9)
+    return path
+
+
+def read_sdist(path: Path) -> dict[str, bytes]:
+    with tarfile.open(path) as archive:
+        return {m.name: file.read() for m in archive if (file := archive.extractfile(m))}
+
+
+def read_wheel(path: Path) -> dict[str, bytes]:
+    with zipfile.ZipFile(path) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def _digest(data: bytes) -> str:
+    return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()

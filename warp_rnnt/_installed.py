@@ -142,3 +142,10 @@ def reinstall_command(build: str | None = None) -> str:
 
 def shell_line(command: Sequence[str]) -> str:
     return " ".join(map(shlex.quote, command))
+
+
+def advise(line: str, lead: str = "") -> str:
+    return (
+        f"{lead or 'To fix it, run'}: {line}\n"
+        "(Add --find-links FOLDER or --index-url URL to say where your warp-rnnt files are.)"
+    )

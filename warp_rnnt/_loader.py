@@ -13,6 +13,7 @@ from typing import Sequence
 import torch
 
 from . import _installed, _runtime
+from ._installed import advise
 from ._selection.advice import remedies
 from ._selection.choice import OVERRIDE, choose, read_override
 from ._selection.fields import SelectionError
@@ -113,7 +114,7 @@ def _resolve_cpu() -> Resolution:
     except _UnusableError as error:
         return Resolution(
             cause=f"the CPU library is unusable: {error}.",
-            fix=_run(_installed.reinstall_command()),
+            fix=advise(_installed.reinstall_command()),
         )
 
 
@@ -161,7 +162,7 @@ def _resolve_gpu(index: int) -> Resolution:
     untried = [variant for variant in matrix if variant.name not in refused]
     return Resolution(
         cause=_cause(machine, verdicts, named),
-        fix=_fix(machine, untried, named) if matrix else _run(_installed.reinstall_command()),
+        fix=_fix(machine, untried, named) if matrix else advise(_installed.reinstall_command()),
         verdicts=verdicts,
     )
 
@@ -217,17 +218,9 @@ def _fix(machine: Machine, matrix: Sequence[Variant], named: str | None) -> str:
     if not machine.gpus or _hip_runtime_is_missing(machine):
         return "To fix it, install an official ROCm build of torch, version 2.2 or newer."
     if wanted:
-        return _run(_installed.shell_line(_installed.install_command([wanted])))
+        return advise(_installed.shell_line(_installed.install_command([wanted])))
     others = remedies(machine, matrix)
     if machine.os != "linux":
         return "\n".join(others)
     from_source = _installed.reinstall_command(machine.torch and machine.torch.platform)
-    return "\n".join([*others, _run(from_source, "Or build from source" if others else "")])
-
-
-def _run(command: str, lead: str = "") -> str:
-    return (
-        f"{lead or 'To fix it, run'}: {command}\n"
-        "(Add --find-links FOLDER or --index-url URL if the installer does not know where your "
-        "warp-rnnt files are.)"
-    )
+    return "\n".join([*others, advise(from_source, "Or build from source" if others else "")])

@@ -22,11 +22,13 @@ _RELAXED_CAPTURE = 2  # the same value in CUDA and HIP
 def describe_torch() -> Torch:
     # torch.cuda.get_arch_list() is empty when no GPU is usable, which is when it matters most.
     flags = getattr(torch._C, "_cuda_getArchFlags", lambda: "")() or ""
+    targets = tuple(flags.replace(";", " ").split())
     return Torch(
         version=str(torch.__version__),
         cuda=parse_level(torch.version.cuda or ""),
         hip=parse_level(getattr(torch.version, "hip", None) or ""),
-        targets=tuple(filter(platform_of, flags.replace(";", " ").split())),
+        # A target of a kind that we do not know might serve any GPU.
+        targets=targets if all(map(platform_of, targets)) else (),
     )
 
 

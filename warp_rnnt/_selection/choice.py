@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Sequence
+from dataclasses import dataclass, replace
+from typing import Collection, Sequence
 
 from .advice import remedies, torch_faults, visibility_variable
 from .fields import SelectionError
@@ -19,7 +19,8 @@ class Choice:
     variant: Variant | None
     also: tuple[Variant, ...]  # to install as well, for the loader to pick from
     verdicts: dict[str, str]  # by name, why each variant was or was not chosen
-    explanation: str
+    summary: str  # the choice and its reasons, or what to do for want of one
+    explanation: str  # that, the machine, its torch's faults and the other variants' verdicts
 
     @property
     def to_install(self) -> tuple[Variant, ...]:
@@ -37,10 +38,26 @@ def read_override(value: str | None, names: Sequence[str]) -> str | None:
     return name or None
 
 
-def choose(machine: Machine, variants: Sequence[Variant], override: str | None = None) -> Choice:
-    """Pick from `variants`. `override` is the value of WARP_RNNT_VARIANT."""
+def choose(
+    machine: Machine,
+    variants: Sequence[Variant],
+    override: str | None = None,
+    at_hand: Collection[str] | None = None,
+) -> Choice:
+    """Pick from `variants`.
+
+    `override` is the value of WARP_RNNT_VARIANT. `at_hand` names the variants whose wheels can be
+    had, when that is known.
+    """
     fits = rank(machine, variants)
-    named = read_override(override, [v.name for v in variants if v.cpu == machine.cpu])
+    names = [variant.name for variant in variants if variant.cpu == machine.cpu]
+    named = read_override(override, names)
+    absent = []
+    if at_hand is not None and not named:
+        absent = [fit for fit in fits if not fit.obstacle and fit.variant.name not in at_hand]
+        fits = [fit for fit in fits if fit not in absent]
+        fits += [replace(fit, obstacle="fits, but its wheel is not at hand") for fit in absent]
+
     also: list[Variant] = []
     if named:
         best = next((fit for fit in fits if fit.variant.name == named), None)
@@ -50,13 +67,15 @@ def choose(machine: Machine, variants: Sequence[Variant], override: str | None =
         lines = _chosen(machine, best, also)
     else:
         best = None
-        lines = _refused(machine, variants)
+        lines = _unbuilt(absent[0].variant) if absent else _refused(machine, variants)
+        lines.append(_how_to_override(names))
 
     verdicts = {fit.variant.name: _verdict(machine, fit, best, bool(named)) for fit in fits}
+    summary = "\n".join(lines)
     lines += [*torch_faults(machine), f"Machine: {machine}."]
     if not named and (best or machine.gpus):
         lines += _passed_over(verdicts, [best.variant, *also] if best else [])
-    return Choice(best.variant if best else None, tuple(also), verdicts, "\n".join(lines))
+    return Choice(best.variant if best else None, tuple(also), verdicts, summary, "\n".join(lines))
 
 
 def _overridden(machine: Machine, fit: Fit | None) -> str:
@@ -109,9 +128,19 @@ def _refused(machine: Machine, variants: Sequence[Variant]) -> list[str]:
                 f"{'Or build' if lines[1:] else 'Build'} warp-rnnt from source with this "
                 f"machine's own toolkit, setting WARP_RNNT_BUILD={'cuda' if cuda else 'rocm'}."
             )
-    names = ", ".join(variant.name for variant in variants if variant.cpu == machine.cpu)
-    offer = f"to one of {names}, or " if names else ""
-    return [*lines, f"To decide yourself, set {OVERRIDE} {offer}to cpu for no GPU library."]
+    return lines
+
+
+def _unbuilt(variant: Variant) -> list[str]:
+    return [
+        f"{variant.name} fits, but its wheel is not among those that were built. "
+        f"In a checkout, `nox -s build -- {variant.name}` makes it."
+    ]
+
+
+def _how_to_override(names: Sequence[str]) -> str:
+    offer = f"to one of {', '.join(names)}, or " if names else ""
+    return f"To decide yourself, set {OVERRIDE} {offer}to cpu for no GPU library."
 
 
 def _code(fit: Fit) -> str:

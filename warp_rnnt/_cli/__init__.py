@@ -1,0 +1,60 @@
+"""python -m warp_rnnt {select,install,doctor}. Torch is only ever imported in a child process."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from .._selection.fields import SelectionError
+from .._version import __version__
+from .doctor import doctor
+from .install import install
+from .select import select
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m warp_rnnt",
+        description="Choose, install and check the GPU library for this machine.",
+        epilog="WARP_RNNT_VARIANT=NAME overrides the choice; cpu means no GPU library.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"warp-rnnt {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def add(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    command = add("select", "print the variant that fits, and why")
+    command.add_argument(
+        "--machine",
+        metavar="FILE",
+        help="choose for a described machine, such as a doctor's JSON report; - is standard input",
+    )
+    command.add_argument("--json", action="store_true", help="print JSON")
+
+    command = add("install", "install the variant that fits, through pip or uv")
+    command.add_argument("--dry-run", action="store_true", help="print the command and stop")
+    command.epilog = "Other options, such as --find-links dist, go to the installer."
+
+    command = add("doctor", "check the installation by computing a loss on every device")
+    command.add_argument("--json", action="store_true", help="print JSON")
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = _parser()
+    options, extra = parser.parse_known_args(argv)
+    if extra and options.command != "install":
+        parser.error(f"unrecognized arguments: {' '.join(extra)}")
+    try:
+        if options.command == "select":
+            return select(options.machine, options.json)
+        if options.command == "install":
+            return install([word for word in extra if word != "--"], options.dry_run)
+        return doctor(options.json)
+    except SelectionError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,88 @@
+"""The part of the commands that imports torch. It runs in a child and prints JSON lines."""
+
+from __future__ import annotations
+
+import json
+import math
+import warnings
+
+import torch
+
+from .. import _loader, _runtime
+from .._selection.machine import Machine
+
+# With all-zero logits every alignment is equally likely, so the cost has a closed form:
+# (T+U) ln V - ln C(T+U-1, U). Every path ends with the last cell's blank.
+_FRAMES, _LABELS, _CLASSES = 4, [1, 2], 5
+_COST = 6 * math.log(_CLASSES) - math.log(10)
+_LAST_BLANK_GRADIENT = 1 / _CLASSES - 1
+
+
+def main(task: str, *arguments: str) -> None:
+    if task == "describe":
+        _describe(with_cuda="without-cuda" not in arguments)
+    else:
+        for name in arguments:
+            _check(name)
+
+
+def _report(**finding: object) -> None:
+    print("\n" + json.dumps(finding), flush=True)
+
+
+def _describe(with_cuda: bool) -> None:
+    build = _runtime.describe_torch()
+    _report(torch=Machine(torch=build).to_json()["torch"])
+    _report(device="cpu", name="", gpus=[])
+    # When torch finds no GPU, a warning is the only place where it says why.
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        usable = (with_cuda or bool(build.hip)) and torch.cuda.is_available()
+    for warning in caught:
+        _report(note=f"torch warns: {' '.join(str(warning.message).split())}")
+
+    for index in range(torch.cuda.device_count() if usable else 0):
+        gpus = _runtime.describe_device(index).gpus
+        name = ", ".join([torch.cuda.get_device_name(index), *gpus])
+        _report(device=f"cuda:{index}", name=name, gpus=gpus)
+    if hasattr(torch.backends, "mps") and torch.backends.mps.is_available():
+        _report(device="mps", name="", gpus=[])
+    if hasattr(torch, "xpu") and torch.xpu.is_available():
+        for index in range(torch.xpu.device_count()):
+            _report(device=f"xpu:{index}", name=torch.xpu.get_device_name(index), gpus=[])
+
+
+def _check(name: str) -> None:
+    device = torch.device(name)
+    try:
+        found = _loader.resolve(device)
+        _report(
+            device=name,
+            backend=found.name,
+            cause=found.cause,
+            fix=found.fix,
+            verdicts=found.verdicts,
+        )
+        error = _try_loss(device)
+    except Exception as failure:
+        error = f"{type(failure).__name__}: {str(failure).strip().partition(chr(10))[0]}"
+    _report(device=name, error=error)
+
+
+def _try_loss(device: torch.device) -> str:
+    from .._loss import rnnt_loss
+
+    shape = (1, _FRAMES, len(_LABELS) + 1, _CLASSES)
+    logits = torch.zeros(shape, device=device, requires_grad=True)
+    labels, frames_lengths, labels_lengths = (
+        torch.tensor([values], dtype=torch.int32, device=device)
+        for values in (_LABELS, _FRAMES, len(_LABELS))
+    )
+    loss = rnnt_loss(logits, labels, frames_lengths, labels_lengths, from_logits=True).sum()
+    cost, gradient = loss.item(), torch.autograd.grad(loss, logits)[0][0, -1, -1, 0].item()
+    if abs(cost - _COST) < 1e-5 and abs(gradient - _LAST_BLANK_GRADIENT) < 1e-5:
+        return ""
+    return (
+        f"got cost {cost:.6f} and gradient {gradient:.6f}, "
+        f"not {_COST:.6f} and {_LAST_BLANK_GRADIENT:.6f}"
+    )

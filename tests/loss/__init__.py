@@ -1,0 +1,1 @@
+"""Tests of rnnt_loss and of the adapters over it."""

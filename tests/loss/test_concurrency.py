@@ -1,0 +1,193 @@
+"""Repeatable bits, threads, forks, streams and devices."""
+
+import contextlib
+import multiprocessing
+import os
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from reference import Reference, assert_same_bits, random_batch
+
+import warp_rnnt
+
+from .harness import SIZES, both_layouts, every_dtype, needs_torch, on, step, verify
+
+# Enough work for the CPU library to share out.
+BUSY = [(120, 40), (90, 70), (30, 5), (100, 0), (64, 33)]
+
+
+@contextlib.contextmanager
+def torch_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextlib.contextmanager
+def on_synchronising(mode):
+    torch.cuda.set_sync_debug_mode(mode)
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def assert_same_step(actual, expected):
+    for pair in zip(actual, expected):
+        assert_same_bits(*pair)
+
+
+@every_dtype
+def test_results_repeat_bit_for_bit(device, dtype):
+    batch = random_batch([(9, 70), (20, 3)], 13, dtype=dtype).to(device)
+    assert_same_step(step(batch, from_logits=True), step(batch, from_logits=True))
+
+
+@pytest.mark.large
+def test_a_thousand_steps_repeat_their_bits_in_flat_memory(device, route):
+    def memory():
+        if device.type == "cuda":
+            return torch.cuda.memory_allocated()
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    sizes = [(6, 3)] * 40 if route == "portable" else [(40, 140), (90, 33)]
+    batch = random_batch(sizes, 9).to(device)
+    first, readings = step(batch, from_logits=True), []
+    for index in range(1000):
+        assert all(map(torch.equal, step(batch, from_logits=True), first))
+        if index in (100, 999):
+            readings.append(memory())
+    assert readings[1] - readings[0] <= (0 if device.type == "cuda" else 16 * 2**20)
+
+
+def test_two_threads_at_once(device):
+    batches = [random_batch(SIZES, 6 + n, seed=n).to(device) for n in range(2)]
+    expected = [step(batch, from_logits=True) for batch in batches]
+
+    def work(n):
+        stream = torch.cuda.Stream() if device.type == "cuda" else None
+        if stream is not None:
+            stream.wait_stream(torch.cuda.default_stream())
+        with torch.cuda.stream(stream) if stream is not None else contextlib.nullcontext():
+            for _ in range(5):
+                assert_same_step(step(batches[n], from_logits=True), expected[n])
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(work, range(2)))
+
+
+@on("cpu")
+@pytest.mark.large
+def test_callers_share_the_cpu_threads_safely(device):
+    batch = random_batch(BUSY, 50)
+    with torch_threads(3), ThreadPoolExecutor(3) as pool:
+        expected = step(batch, from_logits=True)
+        for actual in pool.map(lambda _: step(batch, from_logits=True), range(30)):
+            assert_same_step(actual, expected)
+
+
+@on("cpu")
+@both_layouts
+@pytest.mark.large
+def test_the_thread_count_changes_no_bit(device, compact):
+    batch = random_batch(BUSY, 50)
+    results = []
+    for count in (1, 2, 7):
+        with torch_threads(count):
+            results.append(verify(batch, device, from_logits=True, compact=compact))
+        assert_same_step(results[-1], results[0])
+
+
+@on("cpu")
+@pytest.mark.large
+@pytest.mark.parametrize("count", [1, 2])
+def test_the_cpu_library_honours_torchs_thread_count(device, count):
+    batch = random_batch(BUSY, 400)
+
+    def others_helped():
+        process, own = time.process_time(), time.thread_time()
+        warp_rnnt.rnnt_loss(*batch, from_logits=True)
+        process, own = time.process_time() - process, time.thread_time() - own
+        return process - own > 0.15 * process
+
+    # On a busy machine one call may go either way, so this asks only that it ever goes right.
+    with torch_threads(count):
+        assert any(others_helped() == (count > 1) for _ in range(200))
+
+
+@on("cpu")
+@pytest.mark.large
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_can_use_the_cpu_library(device):
+    batch = random_batch(BUSY, 50)
+
+    def in_child():
+        assert warp_rnnt.rnnt_loss(*batch, from_logits=True).tolist() == expected
+
+    with torch_threads(2):
+        expected = warp_rnnt.rnnt_loss(*batch, from_logits=True).tolist()
+        child = multiprocessing.get_context("fork").Process(target=in_child)
+        child.start()
+        child.join(60)
+        child.kill()
+    assert child.exitcode == 0
+
+
+@on("gpu")
+def test_a_side_stream(device):
+    batch = random_batch(SIZES, 6)
+    ready = batch.to(device)
+    late = ready._replace(scores=torch.zeros_like(ready.scores))
+    step(late, from_logits=True, check=False)  # Loading a kernel would wait for the whole GPU.
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        # A kernel on any other stream would run during the sleep, and read zeros.
+        torch.cuda._sleep(50_000_000)
+        late.scores.copy_(ready.scores)
+        result = step(late, from_logits=True, check=False)
+        Reference(batch, from_logits=True).assert_matches(*result)
+
+
+@on("gpu")
+def test_a_device_that_is_not_current(device):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    with torch.cuda.device(device):
+        verify(random_batch(SIZES, 6), torch.device("cuda", 1), from_logits=True)
+        assert torch.cuda.current_device() == device.index
+
+
+@on("gpu")
+def test_the_portable_path_on_a_gpu(device, monkeypatch):
+    from warp_rnnt._backends import BY_DEVICE
+    from warp_rnnt._backends.portable import PortableBackend
+
+    monkeypatch.setitem(BY_DEVICE, device, PortableBackend())
+    verify(random_batch(SIZES, 6), device, from_logits=True)
+    verify(random_batch(SIZES, 6, dtype=torch.float16, from_logits=False), device, compact=True)
+
+
+@on("gpu")
+@needs_torch(1, 10, "set_sync_debug_mode")
+@both_layouts
+@pytest.mark.parametrize("lengths_on", ["cuda", "cpu"])
+@pytest.mark.parametrize("check", [False, True])
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_only_the_check_synchronises_and_at_most_once(device, compact, lengths_on, check):
+    batch = random_batch(SIZES, 6)
+    batch = (batch.compact() if compact else batch).to(device)
+    lengths = [tensor.long().to(lengths_on) for tensor in batch[2:]]
+    options = {"compact": compact, "check": check, "reduction": "mean", "average_frames": True}
+    with on_synchronising("warn"), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        loss = warp_rnnt.rnnt_loss(batch.scores.requires_grad_(), batch.labels, *lengths, **options)
+        with on_synchronising("error"):
+            loss.backward()
+    assert sum("called a synchronizing" in str(w.message) for w in caught) <= int(check)

@@ -30,18 +30,21 @@ def write_sdist(path: Path, files: Mapping[str, bytes]) -> Path:
     return path
 
 
+def record(files: Mapping[str, bytes], own_name: str) -> bytes:
+    """The RECORD of a wheel that holds `files`."""
+    rows = [f"{n},sha256={_digest(d)},{len(d)}\n" for n, d in files.items() if n != own_name]
+    return "".join([*sorted(rows), f"{own_name},,\n"]).encode()
+
+
 def write_wheel(path: Path, files: Mapping[str, bytes]) -> Path:
     """Writes `files`, which include the .dist-info folder, and adds its RECORD."""
-    record = f"{'-'.join(path.name.split('-')[:2])}.dist-info/RECORD"
-    names = sorted(files, key=lambda name: (".dist-info/" in name, name))
-    contents = {name: files[name] for name in names if name != record}
-    rows = [f"{name},sha256={_digest(data)},{len(data)}\n" for name, data in contents.items()]
-    contents[record] = "".join([*rows, f"{record},,\n"]).encode()
+    record_name = f"{'-'.join(path.name.split('-')[:2])}.dist-info/RECORD"
+    contents = {**files, record_name: record(files, record_name)}
     with replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
-        for name, data in contents.items():
+        for name in sorted(contents, key=lambda name: (".dist-info/" in name, name)):
             member = zipfile.ZipInfo(name, time.gmtime(_TIMESTAMP)[:6])
             member.external_attr = (stat.S_IFREG | (0o755 if name.endswith(".so") else 0o644)) << 16
-            archive.writestr(member, data, zipfile.ZIP_DEFLATED, compresslevel=9)
+            archive.writestr(member, contents[name], zipfile.ZIP_DEFLATED, compresslevel=9)
     return path
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import os
 import re
 import shutil
@@ -13,14 +15,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import BuildError
-from .project import read_tree
+from .project import ABI_VERSION, VERSION, read_tree
 from .system import run, say, write_tree
 from .targets import Targets
 
 CPU_LIBRARY = "libwarp_rnnt_cpu.so"
 GPU_LIBRARY = "libwarp_rnnt_gpu.so"
 
-_HOST_FLAGS = ("-fPIC", "-Wall", "-Wextra")
+_HOST_FLAGS = ("-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra")
 _CPU_FLAGS = ("-std=c++17", "-pthread", "-fno-math-errno", "-fno-trapping-math", "-Wno-psabi")
 _AVX2_FLAGS = ("-mavx2", "-mfma", "-mf16c")
 _EXPORTS = b"{ global: wrnnt_*; local: *; };\n"
@@ -65,12 +67,14 @@ def plan(compiler: Compiler, targets: Targets, csrc: Path) -> Job:
     if not units:
         raise BuildError(f"{csrc} has no sources for {library}.")
     objects = [f"{unit}.o" for unit in units]
+    files["exports.map"] = _EXPORTS
+    files.update({f"{unit}.keep/empty": b"" for unit in units if compiler.platform == "cuda"})
     compiles = tuple(
-        (*compiler.command, "-O3", "-I.", *_flags(compiler, targets, unit), "-c", unit, "-o", obj)
+        (*compiler.command, "-O3", "-I.", "-c", *_arguments(compiler, targets, unit), "-o", obj)
         for unit, obj in zip(units, objects)
     )
     link = (*compiler.command, "-shared", "-o", library, *_link_flags(compiler, objects))
-    return Job(library, {**files, "exports.map": _EXPORTS}, compiles, link, compiler.env)
+    return Job(library, files, compiles, link, compiler.env)
 
 
 def execute(job: Job, folder: Path) -> Path:
@@ -90,19 +94,23 @@ def execute(job: Job, folder: Path) -> Path:
         return Path(shutil.copy(work / job.library, folder))
 
 
-def _flags(compiler: Compiler, targets: Targets, unit: str) -> list[str]:
+def _arguments(compiler: Compiler, targets: Targets, unit: str) -> list[str]:
     if compiler.platform == "cpu":
-        return [*_CPU_FLAGS, *_HOST_FLAGS, *(_AVX2_FLAGS if unit.endswith("_avx2.cpp") else ())]
+        vector = _AVX2_FLAGS if unit.endswith("_avx2.cpp") else ()
+        return [*_CPU_FLAGS, *_HOST_FLAGS, *vector, unit]
     if compiler.platform == "rocm":
-        # The unit's id is otherwise a hash of its absolute path.
         offload = [f"--offload-arch={target}" for target in targets.machine]
-        return ["-x", "hip", "-std=c++14", *_HOST_FLAGS, f"-cuid={unit}", *offload]
+        # The unit's id is otherwise a hash of its absolute path.
+        return ["-std=c++14", *_HOST_FLAGS, *offload, f"-cuid={unit}", "-x", "hip", unit]
     gencode = [
         f"-gencode=arch={code.replace('sm_', 'compute_')},code={code}"
         for code in targets.machine + targets.ptx
     ]
+    # nvcc mixes its input's absolute path into the names of internal symbols, and old versions
+    # their temporary files' names too. Fixing both makes the bytes the same in every folder.
+    source = ["--keep", f"--keep-dir={unit}.keep", "-include", unit, "-x", "cu", os.devnull]
     host = f"-Xcompiler={','.join(_HOST_FLAGS)}"
-    return ["-std=c++14", "-Wno-deprecated-gpu-targets", host, *gencode]
+    return ["-std=c++14", "-Wno-deprecated-gpu-targets", host, *gencode, *source]
 
 
 def _link_flags(compiler: Compiler, objects: list[str]) -> list[str]:
@@ -127,3 +135,16 @@ def toolkit_of(compiler: Compiler) -> str:
     if not match:
         raise BuildError(f"Cannot tell which toolkit {compiler.command[0]} belongs to.")
     return ".".join(match.groups())
+
+
+def manifest(entry: Mapping[str, object], library: bytes) -> bytes:
+    """What the loader reads before it opens a GPU library."""
+    facts = {
+        **entry,
+        "version": VERSION,
+        "abi": ABI_VERSION,
+        "library": GPU_LIBRARY,
+        "size": len(library),
+        "sha256": hashlib.sha256(library).hexdigest(),
+    }
+    return (json.dumps(facts, indent=1) + "\n").encode()

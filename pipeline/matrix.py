@@ -6,19 +6,14 @@ import datetime
 import difflib
 import json
 import re
-import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
 from . import ROOT, BuildError
+from .project import read_toml
 from .targets import VARIABLES, Targets, parse
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 CPUS = ("x86_64", "aarch64")
 _PREFIXES = {"cuda": "cu", "rocm": "rocm"}
@@ -130,9 +125,10 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def load(path: Path = ROOT / "variants.toml") -> Matrix:
+    top = read_toml(path)
     try:
-        return _matrix(tomllib.loads(path.read_text(encoding="utf-8-sig")))
-    except (BuildError, tomllib.TOMLDecodeError) as error:
+        return _matrix(top)
+    except BuildError as error:
         raise BuildError(f"{path.name}: {error}") from None
 
 

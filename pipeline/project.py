@@ -3,14 +3,39 @@
 from __future__ import annotations
 
 import runpy
+import sys
 from pathlib import Path
+from typing import Any
 
-from . import ROOT
+from . import ROOT, BuildError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 _VERSIONS = runpy.run_path(str(ROOT / "warp_rnnt" / "_version.py"))
 VERSION: str = _VERSIONS["__version__"]
 ABI_VERSION: int = _VERSIONS["ABI_VERSION"]
 CSRC = ROOT / "csrc"
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except tomllib.TOMLDecodeError as error:
+        raise BuildError(f"{path.name}: {error}") from None
+
+
+def metadata() -> dict[str, Any]:
+    """The [project] table of pyproject.toml."""
+    return dict(read_toml(ROOT / "pyproject.toml")["project"])
+
+
+def requirements(*groups: str) -> list[str]:
+    """The requirements in these dependency groups of pyproject.toml."""
+    declared = read_toml(ROOT / "pyproject.toml")["dependency-groups"]
+    return [requirement for group in groups for requirement in declared[group]]
 
 
 def read_tree(folder: Path, prefix: str = "") -> dict[str, bytes]:

@@ -67,6 +67,8 @@ def _nvcc(prefix: Path, variant: Variant) -> Compiler:
     if nvcc.parent.parent == prefix:
         # conda-forge has the headers under x86_64 alone. They serve every processor.
         command += ["-target-dir", "x86_64-linux"]
+    if tuple(map(int, variant.toolkit.split("."))) >= (11, 2):
+        command.append("--threads=0")
     link = [f"-L{vendor}/lib64", *(f"-Xcompiler={flag}" for flag in _STATIC_RUNTIME)]
     return Compiler("cuda", variant.cpu, tuple(command), tuple(link), _environment(prefix))
 

@@ -1,0 +1,88 @@
+"""The project's commands. Arguments go after `--`, as in `nox -s build -- cu118`."""
+
+import os
+import sys
+from pathlib import Path
+
+import nox
+
+sys.path.insert(0, str(Path(__file__).parent))
+
+from pipeline import BuildError, cli
+from pipeline.environment import python_with
+from pipeline.orders import visible_gpus
+from pipeline.project import read_sources, requirements
+
+nox.needs_version = ">=2024.3.2"
+nox.options.sessions = ["tests", "lint"]
+nox.options.default_venv_backend = "virtualenv"
+nox.options.reuse_venv = "yes"
+
+
+def _install(session: nox.Session, *groups: str) -> None:
+    """Installs the checkout, compiling for a GPU only if there is one to run on."""
+    session.install(*requirements("torch", *groups))
+    has_gpu = visible_gpus("cuda") or visible_gpus("rocm")
+    build = os.environ.get("WARP_RNNT_BUILD", "" if has_gpu else "cpu")
+    session.install("--no-deps", "--editable", ".", env={"WARP_RNNT_BUILD": build})
+
+
+def _pipeline(session: nox.Session, *arguments: str) -> None:
+    """Runs in the cache's environment, not nox's, which two builds at once would both create."""
+    try:
+        options = cli.parse(arguments)  # refuses mistakes before anything is installed
+        extra = ["container"] if getattr(options, "container", False) else []
+        python = python_with("toolchain", "release", *extra)
+    except BuildError as error:
+        session.error(str(error))
+    session.run(python, "-m", "pipeline", *arguments, external=True)
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run the tests. Those that need a GPU skip without one."""
+    _install(session, "test", "extras", "toolchain", "release")
+    session.run("python", "-m", "pytest", *session.posargs)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check the Python, the C++ and the workflows."""
+    session.install(*requirements("torch", "lint", "extras", "toolchain", "release"))
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("mypy")
+    native = [n for n in read_sources("csrc", "tests") if n.endswith((".h", ".cpp", ".cu", ".cuh"))]
+    session.run("clang-format", "--dry-run", "--Werror", *native)
+    session.run("zizmor", "--offline", ".github")
+    fetched = session.run("python", "-m", "pipeline", "fetch", "actionlint", silent=True)
+    tools = Path(str(fetched).splitlines()[-1], "bin")
+    session.run(tools / "actionlint", f"-shellcheck={tools}/shellcheck", external=True)
+    session.run(tools / "shellcheck", ".ci/run", external=True)
+
+
+@nox.session(python=False)
+def build(session: nox.Session) -> None:
+    """Build, audit and try wheels: the default ones, those named, or all."""
+    _pipeline(session, "build", *session.posargs)
+
+
+@nox.session(python=False)
+def index(session: nox.Session) -> None:
+    """Write dist/ as a static package index in site/."""
+    _pipeline(session, "index", *session.posargs)
+
+
+@nox.session
+def stacks(session: nox.Session) -> None:
+    """Prove the same wheels on the oldest and the newest Python and torch."""
+    _pipeline(session, "build", "base", "--no-trial")
+    session.install(*requirements("test", "toolchain"))
+    session.run("python", "-m", "tests.stacks.prove", "dist", *session.posargs)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Time the loss, beside whichever peers are installed."""
+    _install(session, "extras")
+    session.run("python", "benchmarks/run.py", *session.posargs)

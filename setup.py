@@ -1,0 +1,43 @@
+"""Source installs. pyproject.toml has the metadata, and pipeline/source.py does the compiling."""
+
+import sys
+from pathlib import Path
+
+from setuptools import Distribution, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_ext import build_ext
+
+if sys.platform == "win32":
+    sys.exit("warp-rnnt does not build on Windows. Install it under WSL.")
+
+ROOT = Path(__file__).resolve().parent
+sys.path.insert(0, str(ROOT))
+
+
+class NativeDistribution(Distribution):
+    def has_ext_modules(self) -> bool:
+        return True
+
+
+class BuildLibraries(build_ext):
+    def run(self) -> None:
+        from pipeline import BuildError, source
+
+        top = ROOT if self.editable_mode or self.inplace else Path(self.build_lib)
+        try:
+            source.build_into(top / "warp_rnnt" / "_lib")
+        except BuildError as error:
+            sys.exit(f"warp-rnnt: {error}")
+
+
+class AnyPythonWheel(bdist_wheel):
+    """The libraries link neither libpython nor libtorch."""
+
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+setup(
+    distclass=NativeDistribution,
+    cmdclass={"build_ext": BuildLibraries, "bdist_wheel": AnyPythonWheel},
+)

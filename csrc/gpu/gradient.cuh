@@ -1,0 +1,131 @@
+// Stage 3: the gradient of the scores.
+//
+// Given a few numbers a row, the gradient is elementwise. So a block owns a span of elements, not
+// of rows, and moves it in aligned packets whatever the vocabulary. First, thread i works out the
+// numbers of the span's row i. Then the block streams the span, reading only the rows that matter.
+// Last, thread i puts in its row's two arc elements, while they are still in cache.
+#pragma once
+
+#include "common/cell.h"
+#include "gpu/warp.cuh"
+
+namespace wrnnt {
+
+constexpr int kGradientThreads = 256;  // and the most rows that a span may touch
+constexpr int kGradientPackets = 4;    // loads that a thread has in flight
+
+// A position in a span, kept as row and column so that moving on needs no division.
+struct Cursor {
+  unsigned row;
+  unsigned column;
+
+  WRNNT_INLINE void advance(Cursor stride, unsigned columns) {
+    row += stride.row;
+    column += stride.column;
+    if (column >= columns) {
+      column -= columns;
+      ++row;
+    }
+  }
+};
+
+// Writes `packets` packets. `column` is the first one's; a packet touches at most two rows.
+template <typename Stored, int kSize>
+WRNNT_INLINE void stream_span(const Stored* scores, Stored* gradient, int packets, unsigned column,
+                              unsigned columns, const RowGradient<RealOf<Stored>>* rows) {
+  using Real = RealOf<Stored>;
+  using Moved = Packet<Stored, kSize>;
+  const unsigned start = column + threadIdx.x * kSize, step = kGradientThreads * kSize;
+  const Cursor stride = {step / columns, step % columns};
+  Cursor cursor = {start / columns, start % columns};
+
+  for (int first = threadIdx.x; first < packets; first += kGradientPackets * kGradientThreads) {
+    Moved loaded[kGradientPackets];
+    Cursor cursors[kGradientPackets];
+    bool read[kGradientPackets];
+#pragma unroll
+    for (int k = 0; k < kGradientPackets; ++k) {
+      const int packet = first + k * kGradientThreads;
+      cursors[k] = cursor;
+      read[k] = false;
+      if (packet < packets) {
+        const unsigned last_row = cursor.row + (columns - cursor.column < kSize);
+        read[k] = (rows[cursor.row].factor != 0) | (rows[last_row].factor != 0);
+      }
+      loaded[k] = Moved();
+      if (read[k]) loaded[k] = reinterpret_cast<const Moved*>(scores)[packet];
+      cursor.advance(stride, columns);
+    }
+#pragma unroll
+    for (int k = 0; k < kGradientPackets; ++k) {
+      const int packet = first + k * kGradientThreads;
+      if (packet >= packets) break;
+      const unsigned in_row = columns - cursors[k].column;
+      const RowGradient<Real> row = rows[cursors[k].row];
+      const RowGradient<Real> following = rows[cursors[k].row + (in_row < kSize)];
+      Moved result;
+      if (read[k]) {
+#pragma unroll
+        for (int i = 0; i < kSize; ++i) {
+          const RowGradient<Real> own = i == 0 || unsigned(i) < in_row ? row : following;
+          result.at[i] = narrow<Stored>(element_gradient(own, widen(loaded[k].at[i])));
+        }
+      } else {
+        const Stored fill = narrow<Stored>(0 * row.incoming);
+        const Stored following_fill = narrow<Stored>(0 * following.incoming);
+#pragma unroll
+        for (int i = 0; i < kSize; ++i) result.at[i] = unsigned(i) < in_row ? fill : following_fill;
+      }
+      reinterpret_cast<Moved*>(gradient)[packet] = result;
+    }
+  }
+}
+
+// `span` is a multiple of kSize, and rows have at least kSize columns.
+template <typename Stored, int kSize>
+__global__ void __launch_bounds__(kGradientThreads)
+    gradient_kernel(wrnnt_batch batch, wrnnt_tile tile, int span) {
+  using Real = RealOf<Stored>;
+  __shared__ RowGradient<Real> rows[kGradientThreads];
+  const Offset begin = Offset(blockIdx.x) * span;
+  const int size = int(lesser(Offset(span), Offset(tile.rows) * tile.columns - begin));
+  const Offset first_row = begin / tile.columns;
+  const int column = int(begin - first_row * tile.columns);
+  const Stored* scores = static_cast<const Stored*>(tile.scores) + begin;
+  Stored* gradient = static_cast<Stored*>(tile.gradient) + begin;
+
+  // Where this thread's arc elements are in the span, if they are, and their values.
+  int blank_at = -1, label_at = -1;
+  Real blank_value = 0, label_value = 0;
+  const Offset row_at = Offset(threadIdx.x) * tile.columns - column;
+  if (row_at < size) {
+    const CellGradient<Real> cell =
+        cell_gradient<Real>(batch, tile, locate(batch, tile, int(first_row) + threadIdx.x));
+    rows[threadIdx.x] = cell.row;
+    const auto place = [&](int arc_column, Real own, Real other, int& at, Real& value) {
+      if (row_at + arc_column < 0 || row_at + arc_column >= size) return;
+      at = int(row_at + arc_column);
+      value = arc_gradient(batch, cell, batch.from_logits ? widen(scores[at]) : 0, own, other);
+    };
+    const Occupancy<Real> arcs = cell.occupancy;
+    if (cell.has_arcs) place(batch.blank, arcs.blank, arcs.label, blank_at, blank_value);
+    if (cell.has_arcs && cell.label != kNoLabel) {
+      place(cell.label, arcs.label, arcs.blank, label_at, label_value);
+    }
+  }
+  __syncthreads();
+
+  stream_span<Stored, kSize>(scores, gradient, size / kSize, column, tile.columns, rows);
+  // Only the tile's very end can be short of a packet.
+  const int odd = size / kSize * kSize + threadIdx.x;
+  if (odd < size) {
+    const RowGradient<Real> row = rows[(unsigned(column) + odd) / tile.columns];
+    gradient[odd] = narrow<Stored>(element_gradient(row, row.factor != 0 ? widen(scores[odd]) : 0));
+  }
+  __syncthreads();
+
+  if (blank_at >= 0) gradient[blank_at] = narrow<Stored>(blank_value);
+  if (label_at >= 0) gradient[label_at] = narrow<Stored>(label_value);
+}
+
+}  // namespace wrnnt

@@ -1,0 +1,169 @@
+// Stage 2: the forward and backward sums.
+//
+// A block owns one utterance in one direction, and a thread one column. Within a warp, a step
+// needs only a shuffle. Each warp runs one chunk of steps behind the warp before it, which leaves
+// it a chunk of values in shared memory: one barrier a chunk, no spin locks and no atomics. A
+// chunk's arcs are fetched while the chunk before it is summed. A lattice wider than the block is
+// swept in strips, each starting from what the one before it stored.
+#pragma once
+
+#include "common/state.h"
+#include "gpu/warp.cuh"
+
+namespace wrnnt {
+
+constexpr int kMaxLatticeThreads = 512;
+
+template <typename Real>
+struct Relay {
+  enum { kChunk = 32 / sizeof(Real) };
+  // What enters each warp's first lane, for odd and even chunks.
+  Weight<Real> inflow[kMaxLatticeThreads / kWarp + 1][2][kChunk];
+  Weight<Real> paths;
+};
+
+// Both directions count `place` (columns) and `time` (steps) from the corner where they start.
+// The lattice looks the same from both corners, so has_slot works on either pair.
+template <typename Real, bool kForward>
+struct Sweep {
+  enum { kChunk = Relay<Real>::kChunk };
+  const Lattice lattice;
+  const State<Real> state;
+
+  WRNNT_INLINE int column_at(int place) const {
+    return kForward ? place : lattice.width - 1 - place;
+  }
+
+  WRNNT_INLINE int slot_at(int time, int place) const {
+    return slot_of(lattice, kForward ? time : steps(lattice) - 1 - time, column_at(place));
+  }
+
+  // The slot one time later, counted from first_slot. Of the two candidates, the wrong one is
+  // always the larger as an unsigned number.
+  WRNNT_INLINE unsigned next(unsigned slot) const {
+    const unsigned size = lattice.rows * lattice.width;
+    const unsigned moved = kForward ? slot + lattice.width : slot - lattice.width;
+    return lesser(moved, kForward ? moved - size : moved + size);
+  }
+
+  // What `place`, the last of a finished strip, hands on at `time`.
+  WRNNT_INLINE Weight<Real> outflow(int time, int place) const {
+    if (!kForward) --time;
+    if (place < 0 || !has_slot(lattice, time, place)) return absent<Real>();
+    const int slot = slot_at(time, place);
+    return kForward ? times(state.reaching[slot], state.arcs[slot].label)
+                    : total(state.onward[slot]);
+  }
+
+  // Sweeps the strip that starts at `strip`. Returns whether this thread met an overflow.
+  WRNNT_INLINE bool sweep_strip(int strip, Relay<Real>& relay) const {
+    const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+    const int place = strip + threadIdx.x;
+    const int strip_width = lesser(int(blockDim.x), lattice.width - strip);
+    const int lag = skew(lattice);
+
+    // Chunks in which a run of places has work, with one time to spare at each end for the relay.
+    const auto first_chunk = [&](int first) { return greater(lag * first - 1, 0) / kChunk; };
+    const auto last_chunk = [&](int last) { return (lag * last + lattice.rows) / kChunk; };
+    const int begin = first_chunk(strip);
+    const int end = last_chunk(strip + strip_width - 1) + (strip_width - 1) / kWarp;
+    const int warp_begin = first_chunk(place - lane);
+    const int warp_last = lesser(place - lane + kWarp, lattice.width) - 1;
+    const int warp_chunks = warp_last < place - lane ? 0 : last_chunk(warp_last) - warp_begin + 1;
+
+    const int own_rows = place < lattice.width ? lattice.rows : 0;
+    const Arcs<Real>* arcs = state.arcs + lattice.first_slot;
+    Weight<Real>* reaching = state.reaching + lattice.first_slot;
+    Shares<Real>* onward = state.onward + lattice.first_slot;
+    unsigned fetch_slot = own_rows ? slot_at(warp_begin * kChunk, place) - lattice.first_slot : 0;
+    unsigned slot = fetch_slot;
+
+    // Where a column has no slot, its value passes through unchanged.
+    Arcs<Real> coming[kChunk];
+    const auto fetch = [&](int chunk) {
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) {
+        coming[i] = {unit<Real>(), absent<Real>()};
+        if (within(chunk * kChunk + i - lag * place, own_rows)) coming[i] = arcs[fetch_slot];
+        fetch_slot = next(fetch_slot);
+      }
+    };
+    fetch(warp_begin);
+
+    const bool ring = lattice.topology == kRing;
+    const int source = lane == 0 ? lattice.width - 1 : lane - 1;
+    const bool relayed = lane == 0 && !ring;
+    const bool feeds = warp == 0 && lane < kChunk;
+    const int start = kForward ? 0 : lattice.end_column;
+    Weight<Real> value = column_at(place) == start ? unit<Real>() : absent<Real>();
+    int peak = 0;
+
+    if (feeds) relay.inflow[0][begin & 1][lane] = outflow(begin * kChunk + lane, strip - 1);
+    for (int round = begin; round <= end; ++round) {
+      __syncthreads();
+      const int chunk = round - warp;
+      Weight<Real> fed = absent<Real>();
+      if (feeds && strip > 0) fed = outflow((chunk + 1) * kChunk + lane, strip - 1);
+      Weight<Real>* out = relay.inflow[warp + 1][chunk & 1];
+
+      if (within(chunk - warp_begin, warp_chunks)) {
+        Arcs<Real> current[kChunk];
+#pragma unroll
+        for (int i = 0; i < kChunk; ++i) current[i] = coming[i];
+        fetch(chunk + 1);
+#pragma unroll
+        for (int i = 0; i < kChunk; ++i) {
+          const bool stored = within(chunk * kChunk + i - lag * place, own_rows);
+          const Weight<Real> inflow = relay.inflow[warp][chunk & 1][i];
+          const Weight<Real> handed = kForward ? times(value, current[i].label) : value;
+          Weight<Real> taken = shuffle(handed, source);
+          if (relayed) taken = inflow;
+          if (lane == kWarp - 1) out[i] = handed;
+          const Shares<Real> shares = aligned(times(value, current[i].blank),
+                                              kForward ? taken : times(taken, current[i].label));
+          if (stored && kForward) reaching[slot] = value;
+          if (stored && !kForward) onward[slot] = shares;
+          value = total(shares);
+          peak = greater(peak, value.exponent);
+          slot = next(slot);
+        }
+      } else if (lane < kChunk) {
+        out[lane] = absent<Real>();
+      }
+      if (feeds) relay.inflow[0][(chunk + 1) & 1][lane] = fed;
+    }
+    if (kForward && place == lattice.end_column) relay.paths = value;
+    return own_rows && peak == kRange;
+  }
+
+  // Returns whether any weight overflowed.
+  WRNNT_INLINE bool run(Relay<Real>& relay) const {
+    bool overflow = false;
+    for (int strip = 0; strip < lattice.width; strip += blockDim.x) {
+      overflow |= __syncthreads_or(sweep_strip(strip, relay)) != 0;
+    }
+    return overflow;
+  }
+};
+
+// With a gradient to come, odd blocks sweep backward.
+template <typename Real>
+__global__ void __launch_bounds__(kMaxLatticeThreads) lattice_kernel(wrnnt_batch batch) {
+  __shared__ Relay<Real> relay;
+  const int n = batch.for_gradient ? blockIdx.x / 2 : blockIdx.x;
+  const State<Real> state = state_of<Real>(batch);
+  Lattice& lattice = state.utterances[n].lattice;
+  if (batch.for_gradient && blockIdx.x % 2) {
+    if (lattice.poisoned) return;
+    const bool overflow = Sweep<Real, false>{lattice, state}.run(relay);
+    if (threadIdx.x == 0) lattice.backward_overflow = overflow;
+  } else {
+    const bool failed = lattice.poisoned || Sweep<Real, true>{lattice, state}.run(relay);
+    if (threadIdx.x == 0) {
+      static_cast<Real*>(batch.costs)[n] = conclude(lattice, failed ? absent<Real>() : relay.paths,
+                                                    failed, batch.zero_infinity, batch.negligible);
+    }
+  }
+}
+
+}  // namespace wrnnt

@@ -1,0 +1,33 @@
+// What threads share and how they load. A "warp" here is always 32 lanes: every shuffle names that
+// width, so a 64-lane AMD wavefront acts as two independent warps.
+#pragma once
+
+#include "common/weight.h"
+
+namespace wrnnt {
+
+constexpr int kWarp = 32;
+
+// All 32 lanes must call it together. `source` is taken modulo 32.
+template <typename T>
+WRNNT_INLINE T shuffle(T value, int source) {
+#ifdef WRNNT_CUDA
+  return __shfl_sync(0xffffffffu, value, source & (kWarp - 1), kWarp);
+#else
+  return __shfl(value, source & (kWarp - 1), kWarp);
+#endif
+}
+
+template <typename Real>
+WRNNT_INLINE Weight<Real> shuffle(Weight<Real> weight, int source) {
+  return {shuffle(weight.mantissa, source), shuffle(weight.exponent, source)};
+}
+
+// Elements that move in one instruction.
+template <typename Stored, int kCount = 16 / sizeof(Stored)>
+struct alignas(kCount * sizeof(Stored)) Packet {
+  enum { kSize = kCount };
+  Stored at[kCount];
+};
+
+}  // namespace wrnnt

@@ -48,7 +48,7 @@ def _describe(scores: Tensor, arguments: tuple[Any, ...], for_gradient: bool) ->
 
 def _forward(scores: Tensor, for_gradient: bool, *arguments: Any) -> tuple[Tensor, Tensor]:
     batch = _describe(scores, arguments, for_gradient)
-    # Padding leaves parts of the state unwritten, and an op's output must depend on its input alone.
+    # Padding leaves gaps in the state, and an op's output must depend on its input alone.
     state = new_state(batch).zero_()
     return _passes.forward(scores, batch, state), state
 

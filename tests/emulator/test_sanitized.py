@@ -1,4 +1,4 @@
-"""Runs the losses' tests again on sanitized builds: the CPU library, and the GPU source on the host.
+"""Runs the losses' tests on sanitized builds: the CPU library, and the GPU source on the host.
 
 The emulator checks the kernels' logic, barriers and addresses. It is not AMD or NVIDIA hardware.
 """

@@ -174,6 +174,7 @@ def _open(path: Path) -> ctypes.CDLL:
         library = ctypes.CDLL(str(path))
         abi = library.wrnnt_abi_version()
         library.wrnnt_status_text.restype = ctypes.c_char_p
+        library.wrnnt_probe.argtypes = [ctypes.c_int]
     except (OSError, AttributeError) as error:
         raise _UnusableError(f"it does not load ({error})") from None
     if abi != ABI_VERSION:

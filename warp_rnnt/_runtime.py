@@ -7,13 +7,13 @@ import ctypes
 import os
 import platform
 import sys
-from pathlib import Path
 from typing import Iterator
 
 import torch
 
 from ._selection.amd import find_amd_gpus
 from ._selection.machine import Machine, Torch, cpu_name, os_name
+from ._selection.probe import system_root
 from ._selection.targets import Level, driver_floor, parse_level, platform_of
 
 _RELAXED_CAPTURE = 2  # the same value in CUDA and HIP
@@ -41,7 +41,7 @@ def describe_device(index: int) -> Machine:
     elif hasattr(properties, "gcnArchName"):
         gpus = [properties.gcnArchName]
     else:  # torch before 2.2
-        gpus = find_amd_gpus(Path("/"), os.environ)[0][index : index + 1]
+        gpus = find_amd_gpus(system_root(), os.environ)[0][index : index + 1]
     return Machine(
         os=os_name(sys.platform),
         cpu=cpu_name(platform.machine()),

@@ -7,9 +7,7 @@ import sys
 
 from .._selection.fields import SelectionError
 from .._version import __version__
-from .doctor import doctor
-from .install import install
-from .select import select
+from . import doctor, install, select
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -49,10 +47,10 @@ def main(argv: list[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(extra)}")
     try:
         if options.command == "select":
-            return select(options.machine, options.json)
+            return select.run(options.machine, options.json)
         if options.command == "install":
-            return install([word for word in extra if word != "--"], options.dry_run)
-        return doctor(options.json)
+            return install.run([word for word in extra if word != "--"], options.dry_run)
+        return doctor.run(options.json)
     except SelectionError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

@@ -18,7 +18,7 @@ from .diagnosis import Check, find_fixes, judge_variants
 from .survey import run_worker, survey
 
 
-def doctor(as_json: bool) -> int:
+def run(as_json: bool) -> int:
     found, installed, override = survey(), find_installed(), os.environ.get(OVERRIDE)
     checks = _run_checks(found.devices)
     verdicts = judge_variants(found.machine, installed, checks, override)

@@ -19,7 +19,7 @@ from .._version import __version__
 from .survey import survey
 
 
-def install(installer_options: list[str], dry_run: bool) -> int:
+def run(installer_options: list[str], dry_run: bool) -> int:
     matrix, override, found = read_matrix(MATRIX), os.environ.get(OVERRIDE), survey()
     choice = choose(found.machine, matrix, override, _wheels_in_folders(installer_options))
     if choice.variant is None:  # an index may have what the folders lack

@@ -15,7 +15,7 @@ from .._selection.variant import read_matrix
 from .survey import survey
 
 
-def select(machine_file: str | None, as_json: bool) -> int:
+def run(machine_file: str | None, as_json: bool) -> int:
     matrix = read_matrix(MATRIX)
     if machine_file is None:
         found = survey()

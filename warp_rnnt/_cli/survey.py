@@ -68,6 +68,6 @@ def survey() -> Survey:
     fault = ""
     if outcome.failure and devices:
         fault = f"Listing the GPUs through torch {outcome.failure}: check the driver."
-    elif outcome.failure:
-        fault = f"Importing torch {outcome.failure}: reinstall torch."
+    elif not devices:
+        fault = f"Importing torch {outcome.failure or 'ended the process'}: reinstall torch."
     return Survey(machine, devices, fault, faults, notes)

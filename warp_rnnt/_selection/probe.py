@@ -16,7 +16,7 @@ from .machine import Machine, Torch, cpu_name, os_name
 from .targets import parse_level
 
 # Starting the driver takes a second or two for each idle GPU.
-DRIVER_SECONDS = 30.0
+_DRIVER_SECONDS = 30.0
 
 # Where WSL, Jetson and container platforms keep a driver that the linker may not know of.
 _DRIVER_FOLDERS = (
@@ -40,10 +40,13 @@ class Probe:
     faults: list[str] = field(default_factory=list)  # need mending
 
 
-def probe(torch: Torch | None, seconds: float = DRIVER_SECONDS) -> Probe:
-    # Tests point this at a made-up file system.
-    root = Path(os.environ.get("_WARP_RNNT_ROOT", "/"))
-    result = Probe()
+def system_root() -> Path:
+    """Tests point this at a made-up file system."""
+    return Path(os.environ.get("_WARP_RNNT_ROOT", "/"))
+
+
+def probe(torch: Torch | None, seconds: float = _DRIVER_SECONDS) -> Probe:
+    root, result = system_root(), Probe()
     gpus, driver = _ask_nvidia(root, seconds, result)
     amd_gpus, notes = find_amd_gpus(root, os.environ)
     result.notes += notes

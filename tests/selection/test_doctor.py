@@ -1,0 +1,148 @@
+"""The doctor: run for real on made-up machines, and its diagnosis of GPUs that cannot be faked."""
+
+import json
+
+import pytest
+import torch
+from fake_machine import VERSION
+
+from warp_rnnt import _installed, _loss
+from warp_rnnt._cli import diagnosis, doctor, worker
+from warp_rnnt._cli.diagnosis import Check
+from warp_rnnt._cli.survey import Survey
+from warp_rnnt._selection.child import Outcome
+from warp_rnnt._selection.machine import Machine, Torch
+
+
+def report(fake):
+    done = fake.warp_rnnt("doctor", "--json")
+    result = json.loads(done.stdout)
+    assert done.returncode == bool(result["fixes"])
+    return result
+
+
+def test_a_healthy_machine_without_a_gpu(fake):
+    fake.amd(100306)  # a display chip is no reason to want another torch
+    fake.env["HIP_VISIBLE_DEVICES"] = "" if getattr(torch.version, "hip", None) else "0"
+    fake.install("cu121", version="0.9.0")
+    done = fake.warp_rnnt("doctor")
+    lines = done.stdout.splitlines()
+    assert (done.returncode, lines[-1]) == (0, "Nothing to fix."), done.stdout
+    assert len(lines) <= 24
+    for words in (str(torch.__version__), "cpu: right, by cpu", "cu121: it is version 0.9.0"):
+        assert words in done.stdout
+
+
+def test_the_wrong_build_of_torch_and_replaying_the_report(fake):
+    if getattr(torch.version, "hip", None):
+        pytest.skip("this torch is the right build for an AMD card")
+    fake.amd(120001)
+    result = report(fake)
+    assert "is the wrong build for gfx1201: install a ROCm build" in result["fixes"][0]
+    assert result["devices"] == [{"device": "cpu", "name": "", "backend": "cpu", "error": None}]
+    replay = fake.warp_rnnt("select", "--json", "--machine", "-", input=json.dumps(result))
+    assert json.loads(replay.stdout)["variant"] == "rocm70"
+
+
+@pytest.mark.parametrize(
+    ("statement", "words"),
+    [
+        ("raise ImportError('libcudnn.so.9: no such file')", "libcudnn.so.9: no such file"),
+        ("import os; os.abort()", "crashed with SIGABRT"),
+        ("import os; os._exit(0)", "Importing torch"),
+    ],
+)
+def test_a_torch_that_cannot_be_imported(bare, statement, words):
+    bare.nvidia(12040, 86)
+    bare.broken_torch(statement, cuda="12.1")
+    bare.install("cu118")
+    bare.install("cu130")
+    result = report(bare)
+    assert len(result["fixes"]) == 1
+    assert words in result["fixes"][0]
+    assert result["machine"]["gpus"] == ["sm_86"]
+    assert result["machine"]["torch"]["cuda"] == "12.1"
+    verdicts = {one["variant"]: one["verdict"] for one in result["variants"]}
+    assert verdicts["cu118"].startswith("would be chosen")
+    assert verdicts["cu130"] == "needs a driver for CUDA 13.0 or newer"
+
+
+def test_no_torch_and_no_variant(bare):
+    bare.nvidia(12040, 86)
+    first, second = report(bare)["fixes"]
+    assert first.startswith("torch is not installed")
+    assert f"warp-rnnt-cu124=={VERSION}" in second
+
+
+def test_a_crashing_driver_and_a_wrong_override(bare):
+    bare.nvidia(12040, 86)
+    bare.env.update(FAKE_INIT="crash", WARP_RNNT_VARIANT="cu12")
+    fixes = report(bare)["fixes"]
+    assert "driver crashed with SIGSEGV" in fixes[0]
+    assert "use one of: cu101" in fixes[-1]
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda cost: cost + 0.001,
+        lambda cost: cost * float("nan"),
+        lambda cost: 2 * cost - cost.detach(),  # the right cost, with twice the gradient
+    ],
+)
+def test_a_wrong_loss_is_caught(monkeypatch, spoil):
+    real = _loss.rnnt_loss
+    assert worker._try_loss(torch.device("cpu")) == ""
+    monkeypatch.setattr(_loss, "rnnt_loss", lambda *args, **kwargs: spoil(real(*args, **kwargs)))
+    assert "not 7.354042 and -0.800000" in worker._try_loss(torch.device("cpu"))
+
+
+def test_a_device_that_kills_the_worker_does_not_hide_the_rest(monkeypatch):
+    def run_worker(task, *devices):
+        findings = []
+        for device in devices:
+            findings.append({"device": device, "backend": "any"})
+            if device == "cuda:0":
+                return Outcome(findings, "crashed with SIGABRT")
+            findings.append({"device": device, "error": ""})
+        return Outcome(findings, "")
+
+    monkeypatch.setattr(doctor, "run_worker", run_worker)
+    checks = doctor._run_checks({"cpu": "", "cuda:0": "", "cuda:1": ""})
+    assert [(check.backend, check.error) for check in checks] == [
+        ("any", ""),
+        ("any", "the process crashed with SIGABRT"),
+        ("any", ""),
+    ]
+
+
+def fixes_on_an_a100(*checks, targets=("sm_80",), cuda=(11, 8), driver=(12, 2)):
+    machine = Machine(gpus=("sm_80",), cuda_driver=driver, torch=Torch("2", cuda, None, targets))
+    return diagnosis.find_fixes(Survey(machine, {}, "", [], []), [], checks, None)
+
+
+def test_torch_has_no_code_for_the_card():
+    failed = Check("cuda:0", backend="cu118", error="RuntimeError: no kernel image")
+    (fix,) = fixes_on_an_a100(failed, targets=("sm_70", "sm_75"))
+    assert "itself has no code for sm_80" in fix
+    (fix,) = fixes_on_an_a100(failed)
+    assert "The loss failed on cuda:0: RuntimeError: no kernel image" in fix
+
+
+def test_torch_does_not_see_the_card():
+    assert "too new for the driver" in fixes_on_an_a100(Check("cpu"), cuda=(13, 0))[0]
+    assert "cannot use sm_80" in fixes_on_an_a100(Check("cpu"))[0]
+
+
+def test_a_slow_path_needs_a_fix_only_where_there_is_one():
+    assert fixes_on_an_a100(Check("cuda:0"), Check("mps", cause="no library")) == []
+    slow = [Check(f"cuda:{index}", cause="none fits.", fix="Run this.") for index in (0, 1)]
+    assert fixes_on_an_a100(*slow) == ["Slow path: none fits.\nRun this."]
+
+
+def test_an_extension_left_over_from_0_7_0(tmp_path, monkeypatch):
+    monkeypatch.setattr(_installed, "GENERATED", tmp_path / "_lib")
+    (tmp_path / "_C.py").touch()
+    (tmp_path / "_C.cpython-311-x86_64-linux-gnu.so").touch()
+    (fix,) = fixes_on_an_a100(Check("cuda:0"))
+    assert fix.startswith(f"Delete {tmp_path}/_C.cpython-311")

@@ -1,0 +1,93 @@
+"""`select --machine`: the files that it reads, and those that it refuses."""
+
+import json
+
+import pytest
+
+from warp_rnnt._cli import main
+from warp_rnnt._selection.machine import Machine, Torch, read_machine
+
+L4 = {
+    "os": "linux",
+    "cpu": "x86_64",
+    "gpus": ["sm_89"],
+    "cuda_driver": "12.4",
+    "torch": {"version": "2.1.0+cu121", "cuda": "12.1", "hip": None, "targets": ["sm_86"]},
+}
+TEXT = json.dumps(L4, indent=2)
+
+
+@pytest.fixture
+def select(tmp_path, capsys, monkeypatch):
+    monkeypatch.delenv("WARP_RNNT_VARIANT", raising=False)
+
+    def run(data):
+        path = tmp_path / "machine.json"
+        path.write_bytes(data if isinstance(data, bytes) else json.dumps(data).encode())
+        return (main(["select", "--json", "--machine", str(path)]), *capsys.readouterr())
+
+    return run
+
+
+def test_the_stored_form_is_read_and_written_unchanged():
+    machine = read_machine(TEXT.encode())
+    torch = Torch("2.1.0+cu121", (12, 1), None, ("sm_86",))
+    assert machine == Machine("linux", "x86_64", ("sm_89",), (12, 4), torch)
+    assert machine.to_json() == L4
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_encodings_and_line_ends(select, encoding, newline):
+    status, out, _ = select((TEXT + "\n").replace("\n", newline).encode(encoding))
+    assert (status, json.loads(out)["variant"]) == (0, "cu121")
+    assert out == select(L4)[1]
+
+
+def test_spellings_that_mean_the_same(select):
+    torch = {"version": "2.1.0+cu121", "cuda": "12.1.105", "targets": ["sm_86"]}
+    loose = {**L4, "os": "Linux", "cpu": "AMD64", "gpus": [" SM_89"], "torch": torch}
+    assert select(loose) == select(L4) == select({"machine": L4, "fixes": []})
+
+
+def test_no_variant_is_an_answer_too(select):
+    status, out, _ = select({"os": "windows"})
+    assert (status, json.loads(out)["variant"]) == (0, None)
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        ({"gpu": ["sm_89"]}, 'unknown key "gpu"; did you mean "gpus"?'),
+        ({"gpus": "sm_89"}, '"gpus" must be a list'),
+        ({"gpus": ["RTX 4090"]}, '"gpus" must be a list of targets'),
+        ({"gpus": [89]}, '"gpus" must be'),
+        ({"gpus": ["compute_89"]}, '"gpus" must be'),
+        ({"cuda_driver": 12.1}, '"cuda_driver" must be'),
+        ({"cuda_driver": "535.104.05"}, '"cuda_driver" must be the CUDA version'),
+        ({"os": 1}, '"os" must be'),
+        ({"cpu": "\x1b[2J"}, '"cpu" must be'),
+        ({"torch": "2.1.0"}, '"torch" must be a JSON object'),
+        ({"torch": {"cuda": "cu121"}}, '"torch.cuda" must be'),
+        ({"torch": {"rocm": "6.2"}}, 'unknown key "torch.rocm"'),
+        ({"torch": {"cuda": "12.1", "hip": "6.2"}}, '"torch.hip" must be absent'),
+        ({"torch": {"targets": ["8.6"]}}, '"torch.targets" must be'),
+        ({"machine": []}, '"machine" must be a JSON object'),
+        ([L4], "must be a JSON object"),
+        (b'{"os": "linux", "os": "windows"}', '"os" appears twice'),
+        (b'{\n"os": "linux"\n"cpu": "x86_64"}', "line 3"),
+        (b"", "not valid JSON"),
+        (b"\x80\x81", "not valid JSON"),
+        pytest.param(b"[" * 1_000_000, "not valid JSON", id="deep"),
+    ],
+)
+def test_a_malformed_file_names_the_key(select, data, words):
+    status, out, err = select(data)
+    assert (status, out) == (2, "")
+    assert "machine.json" in err
+    assert words in err
+
+
+def test_a_missing_file(tmp_path, capsys):
+    assert main(["select", "--machine", str(tmp_path / "none.json")]) == 2
+    assert "none.json: No such file" in capsys.readouterr().err

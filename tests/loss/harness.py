@@ -58,7 +58,7 @@ def uneven_weights(count):
 def step(batch, weights=None, loss=None, **options):
     """The result of one call, and the gradient of sum(weights * result). Nothing is copied."""
     scores = batch.scores.detach().requires_grad_()
-    result = (loss or warp_rnnt.rnnt_loss)(scores, *batch[1:], **options)
+    result = (warp_rnnt.rnnt_loss if loss is None else loss)(scores, *batch[1:], **options)
     incoming = torch.ones_like(result) if weights is None else weights.to(result)
     # The gradient tends to get this block next, which exposes any element left unwritten.
     torch.empty(scores.shape, dtype=scores.dtype, device=scores.device).fill_(777)

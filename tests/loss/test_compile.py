@@ -1,0 +1,156 @@
+"""Custom ops, torch.compile and CUDA graphs."""
+
+import math
+
+import pytest
+import torch
+from reference import Reference, assert_same_bits, random_batch
+
+import warp_rnnt
+from warp_rnnt.compat import torchaudio, warprnnt_pytorch
+
+from .harness import SIZES, both_inputs, both_layouts, needs_torch, on, step, uneven_weights
+
+needs_ops = needs_torch(2, 4, "torch.library.custom_op")
+
+# No size is 0 or 1, and none in the first batch is equal to another: torch would specialise on it.
+GROWING = [[(9, 4), (5, 2), (3, 3)], [(12, 6), (2, 1)], [(4, 2)] * 5]
+
+
+@pytest.fixture
+def compile_counting():
+    """torch.compile through AOTAutograd, and the list of the graphs that it has compiled."""
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch.compiler.reset()
+    return lambda function, **options: torch.compile(function, backend=backend, **options), graphs
+
+
+@needs_ops
+@pytest.mark.large
+@pytest.mark.parametrize("options", [{}, {"from_logits": True, "compact": True}], ids=str)
+def test_opcheck(device, options):
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    calls = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
+            if op.namespace == "warp_rnnt":
+                calls.append((op, arguments))
+            return op(*arguments, **(keywords or {}))
+
+    batch = random_batch(SIZES, 6)
+    with Recorder():
+        step((batch.compact() if options else batch).to(device), **options)
+    (forward, forward_arguments), (backward, backward_arguments) = calls
+    torch.library.opcheck(forward, forward_arguments)
+    constants = [x.detach() if isinstance(x, torch.Tensor) else x for x in backward_arguments]
+    torch.library.opcheck(backward, tuple(constants))
+
+
+@needs_ops
+@pytest.mark.large
+@pytest.mark.parametrize(
+    ("loss", "options"),
+    [
+        (warp_rnnt.rnnt_loss, {}),
+        (warp_rnnt.rnnt_loss, {"compact": True, "reduction": "mean", "average_frames": True}),
+        (warp_rnnt.TransducerLoss(from_logits=True, fastemit_lambda=0.1, delay_penalty=0.1), {}),
+        (torchaudio.RNNTLoss(blank=-7, clamp=0.1), {}),
+        (warprnnt_pytorch.RNNTLoss(), {}),
+    ],
+    ids=["defaults", "compact", "TransducerLoss", "torchaudio", "warprnnt_pytorch"],
+)
+def test_one_graph_serves_every_batch(device, compile_counting, loss, options):
+    compile_function, graphs = compile_counting
+    compiled = compile_function(loss, fullgraph=True, dynamic=True)
+    counts = []
+    for sizes in GROWING:
+        batch = random_batch(sizes, 7)
+        batch = (batch.compact() if options else batch).to(device)
+        for pair in zip(step(batch, loss=compiled, **options), step(batch, loss=loss, **options)):
+            assert_same_bits(*pair)
+        counts.append(len(graphs))
+    assert counts[0] == counts[-1] > 0
+
+
+@needs_ops
+@pytest.mark.large
+def test_the_check_survives_compilation(device, compile_counting):
+    compiled = compile_counting[0](warp_rnnt.rnnt_loss, fullgraph=True)
+    batch = random_batch(SIZES, 6)
+    assert_same_bits(compiled(*batch.to(device)), warp_rnnt.rnnt_loss(*batch.to(device)))
+    batch.labels[1, 0] = 6
+    with pytest.raises(ValueError, match="Utterance 1"):
+        compiled(*batch.to(device))
+
+
+@needs_ops
+@pytest.mark.large
+def test_the_old_function_works_inside_a_compiled_model(device, compile_counting):
+    compiled = compile_counting[0](lambda x, *rest: warp_rnnt.RNNTLoss.apply(x + 0, *rest))
+    batch = random_batch(SIZES, 6)
+    Reference(batch).assert_matches(*step(batch.to(device), loss=compiled))
+    with torch.no_grad():
+        assert_same_bits(compiled(*batch.to(device)), warp_rnnt.rnnt_loss(*batch.to(device)))
+
+
+@needs_ops
+@on("cpu")
+@pytest.mark.large
+def test_the_default_compiler(device):
+    def model(scores, *targets):
+        return warp_rnnt.rnnt_loss(scores.transpose(1, 2), *targets, from_logits=True)
+
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, dynamic=True)
+    for index, sizes in enumerate(GROWING):
+        batch = random_batch(sizes, 7)
+        given = batch._replace(scores=batch.scores.transpose(1, 2).contiguous()).to(device)
+        with torch._dynamo.config.patch(error_on_recompile=index > 0):
+            costs, gradient = step(given, loss=compiled)
+        Reference(batch, from_logits=True).assert_matches(costs, gradient.transpose(1, 2))
+
+
+@needs_ops
+def test_meta_tensors_give_shapes():
+    batch = random_batch(SIZES, 6, dtype=torch.bfloat16).to("meta")
+    costs, gradient = step(batch, from_logits=True)
+    assert (costs.shape, costs.dtype) == ((len(SIZES),), torch.float32)
+    assert (gradient.shape, gradient.dtype) == (batch.scores.shape, torch.bfloat16)
+
+
+@on("gpu")
+@needs_torch(1, 12, "graph capture with the check on")
+@both_inputs
+@both_layouts
+def test_a_captured_graph_follows_its_inputs(device, from_logits, compact):
+    def layout(batch):
+        return (batch.compact() if compact else batch).to(device)
+
+    static, weights = layout(random_batch(SIZES, 6)), uneven_weights(len(SIZES)).to(device)
+    options = {"from_logits": from_logits, "compact": compact}
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step(static, weights, **options)
+        graph.capture_begin()
+        costs, gradient = step(static, weights, **options)
+        graph.capture_end()
+    torch.cuda.current_stream().wait_stream(stream)
+
+    batch = random_batch(SIZES[::-1], 6, seed=1)
+    for old, new in zip(static, layout(batch)):
+        old.copy_(new)
+    graph.replay()
+    padded = batch.padded(gradient.cpu()) if compact else gradient
+    Reference(batch, from_logits=from_logits).assert_matches(costs, padded, weights)
+
+    static.labels.view(-1)[0] = 6
+    graph.replay()
+    assert [math.isnan(cost) for cost in costs.tolist()] == [True, False, False, False]

@@ -1,0 +1,141 @@
+"""The functions of warp-rnnt 0.7.0's extension module, with its argument names.
+
+They take log-probabilities `xs`, labels `ys`, and the lengths `xn` and `yn`, and return gradients
+instead of recording them for autograd. A label may equal the blank; both arcs' gradients then add.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from . import _passes
+from ._arguments import (
+    Options,
+    as_finite,
+    as_indices,
+    as_integer,
+    check_blank,
+    check_floats,
+    check_shapes,
+)
+from ._backends.batch import GATHERED, new_state
+from ._loss import transducer_costs
+
+__all__ = ["rnnt_loss", "rnnt_loss_compact", "rnnt_loss_compact_backward"]
+
+
+def _options(blank: int, fastemit_lambda: float, compact: bool) -> Options:
+    return Options(
+        blank=as_integer("blank", blank),
+        compact=compact,
+        fastemit_lambda=as_finite("fastemit_lambda", fastemit_lambda),
+        allow_blank_label=True,
+    )
+
+
+def _indices(xs: Tensor, ys: Tensor, xn: Tensor, yn: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    check_floats("xs", xs)
+    device = xs.device
+    return as_indices("ys", ys, device), as_indices("xn", xn, device), as_indices("yn", yn, device)
+
+
+def _both_passes(
+    xs: Tensor, ys: Tensor, xn: Tensor, yn: Tensor, options: Options
+) -> tuple[Tensor, Tensor]:
+    check_shapes(xs, ys, xn, yn, options)
+    batch = _passes.describe(xs, ys, xn, yn, options, True)
+    state = new_state(batch)
+    costs = _passes.forward(xs, batch, state)
+    return costs, _passes.backward(xs, batch, state, torch.ones_like(costs))
+
+
+def _label_columns(ys: Tensor, xn: Tensor, yn: Tensor, blank: int) -> Tensor:
+    """Each compact cell's next label, or the blank after the last. The lengths must be valid."""
+    frames, labels = xn.long(), yn.long()
+    cells = frames * (labels + 1)
+    owner = torch.repeat_interleave(cells) if len(cells) else cells
+    cell = torch.arange(len(owner), device=ys.device) - (cells.cumsum(0) - cells)[owner]
+    position = cell % (labels + 1)[owner]
+    index = (labels.cumsum(0) - labels)[owner] + position
+    with_blank = torch.cat([ys.long(), cells.new_full((1,), blank)])
+    return with_blank[index.masked_fill(position == labels[owner], len(ys))]
+
+
+def rnnt_loss(
+    xs: Tensor, ys: Tensor, xn: Tensor, yn: Tensor, blank: int = 0, fastemit_lambda: float = 0.0
+) -> tuple[Tensor, Tensor]:
+    """The (N,) costs of padded input, and their gradient in the shape of `xs`."""
+    with torch.no_grad():
+        options = _options(blank, fastemit_lambda, compact=False)
+        return _both_passes(xs, *_indices(xs, ys, xn, yn), options)
+
+
+def rnnt_loss_compact(
+    xs: Tensor,
+    ys: Tensor,
+    xn: Tensor,
+    yn: Tensor,
+    blank: int = 0,
+    fastemit_lambda: float = 0.0,
+    required_grad: bool = True,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The costs of compact input, and what rnnt_loss_compact_backward needs.
+
+    Returns:
+        The (N,) costs; the (cells, 2) gradients of each cell's blank and label, or an empty tensor
+        without `required_grad`; and the (cells,) int64 column of each cell's label.
+    """
+    with torch.no_grad():
+        options = _options(blank, fastemit_lambda, compact=True)
+        ys, xn, yn = _indices(xs, ys, xn, yn)
+        # This pass also vouches for the lengths and labels that are used as indices below.
+        costs = transducer_costs(xs, ys, xn, yn, options)
+        if options.blank == GATHERED:
+            blank, ys = 0, torch.ones_like(ys)
+        loc = _label_columns(ys, xn, yn, blank)
+        if not required_grad:
+            return costs, xs.new_empty((0, 2)), loc
+        arcs = torch.stack([xs[:, blank], xs[torch.arange(len(loc), device=xs.device), loc]], 1)
+        _, grads = _both_passes(arcs, ys, xn, yn, options._replace(blank=GATHERED, check=False))
+        return costs, grads, loc
+
+
+def rnnt_loss_compact_backward(
+    grad_costs: Tensor, grad_xs: Tensor, cumSum: Tensor, loc: Tensor, V: int, blank: int = 0
+) -> Tensor:
+    """The (cells, V) gradient of sum(grad_costs * costs).
+
+    `grad_xs` and `loc` come from rnnt_loss_compact, and `cumSum` is cumsum(xn * (yn + 1)).
+    """
+    check_floats("grad_costs", grad_costs)
+    check_floats("grad_xs", grad_xs)
+    device, width = grad_xs.device, as_integer("V", V)
+    ends, loc = as_indices("cumSum", cumSum, device).long(), as_indices("loc", loc, device).long()
+    blank = 0 if (blank, width) == (GATHERED, 2) else as_integer("blank", blank)
+    check_blank(blank, width)
+    if loc.dim() != 1 or grad_xs.shape != (len(loc), 2):
+        raise ValueError(
+            f"grad_xs has shape {tuple(grad_xs.shape)} and loc has shape {tuple(loc.shape)}, but "
+            "they must be (cells, 2) and (cells,), as rnnt_loss_compact gives with required_grad."
+        )
+    if ends.dim() != 1 or grad_costs.shape != ends.shape:
+        raise ValueError(
+            f"grad_costs has shape {tuple(grad_costs.shape)} and cumSum has shape "
+            f"{tuple(ends.shape)}, but each must have one entry for each utterance."
+        )
+    cells = ends - torch.cat([ends.new_zeros(1), ends])[:-1]
+    if (cells < 0).any() or cells.sum() != len(loc):
+        raise ValueError(f"cumSum must be cumsum(xn * (yn + 1)), rising to {len(loc)} cells.")
+    if ((loc < 0) | (loc >= width)).any():
+        raise ValueError(f"loc has a column outside V = {width}. Pass the V of the forward call.")
+
+    with torch.no_grad():
+        gradient = grad_xs.new_zeros((len(loc), width))
+        if len(loc):
+            wide = torch.promote_types(grad_xs.dtype, torch.float32)
+            scales = grad_costs.to(device, wide).repeat_interleave(cells)
+            blanks, labels = (grad_xs.to(wide) * scales[:, None]).unbind(1)
+            gradient[torch.arange(len(loc), device=device), loc] = labels.to(gradient.dtype)
+            gradient[:, blank] = torch.where(loc == blank, blanks + labels, blanks)
+        return gradient

@@ -1,0 +1,54 @@
+"""warprnnt_pytorch, the PyTorch binding of warp-transducer, as ESPnet calls it."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .._arguments import Options, as_finite, as_integer, check_reduction
+from .._loss import reduce_costs, transducer_costs
+
+__all__ = ["RNNTLoss", "rnnt_loss"]
+
+
+def rnnt_loss(
+    acts: Tensor,
+    labels: Tensor,
+    act_lens: Tensor,
+    label_lens: Tensor,
+    blank: int = 0,
+    reduction: str = "mean",
+    fastemit_lambda: float = 0.0,
+) -> Tensor:
+    """The RNN-Transducer loss, with warp-transducer's conventions.
+
+    Args:
+        acts: (N, T, U+1, V) logits.
+        labels: (N, U) labels. One may equal the blank; both arcs' gradients then add.
+        act_lens: (N,) frames in each utterance.
+        label_lens: (N,) labels in each utterance.
+        blank: The blank's index.
+        reduction: "none" for shape (N,); "sum", or "mean" over the batch, for shape (1,).
+        fastemit_lambda: FastEmit. Scales label arcs' gradients by 1 + lambda; costs are unchanged.
+    """
+    check_reduction(reduction)
+    options = Options(
+        blank=as_integer("blank", blank),
+        from_logits=True,
+        fastemit_lambda=as_finite("fastemit_lambda", fastemit_lambda),
+        allow_blank_label=True,
+    )
+    costs = transducer_costs(acts, labels, act_lens, label_lens, options)
+    return reduce_costs(costs, act_lens, False, reduction).reshape(-1)
+
+
+class RNNTLoss(torch.nn.Module):
+    """This module's rnnt_loss, with its options fixed."""
+
+    def __init__(self, blank: int = 0, reduction: str = "mean", fastemit_lambda: float = 0.0):
+        super().__init__()
+        self.blank, self.reduction, self.fastemit_lambda = blank, reduction, fastemit_lambda
+
+    def forward(self, acts: Tensor, labels: Tensor, act_lens: Tensor, label_lens: Tensor) -> Tensor:
+        options = self.blank, self.reduction, self.fastemit_lambda
+        return rnnt_loss(acts, labels, act_lens, label_lens, *options)

@@ -1,6 +1,6 @@
 # One variant's toolchain, fetched by the same recipe as a local build, in an image that
 # cibuildwheel accepts. Build it with `nox -s build -- --container VARIANT`.
-ARG BASE_IMAGE=docker.io/library/debian:bookworm-20250520-slim
+ARG BASE_IMAGE=docker.io/library/debian:bookworm-20250520-slim@sha256:90522eeb7e5923ee2b871c639059537b30521272f10ca86fdbbbb2b75a8c40cd
 FROM ${BASE_IMAGE}
 
 RUN apt-get update \

@@ -130,9 +130,10 @@ def _link_problems(binary: Binary, variant: Variant | None) -> Iterator[str]:
         yield f"Its library needs {needed} besides glibc, and should need {runtime or 'nothing'}."
     if binary.search_paths:
         yield f"Its library has an RPATH: {':'.join(binary.search_paths)}."
-    declared = set(re.findall(r"\b(wrnnt_\w+)\(", (CSRC / "warp_rnnt.h").read_text()))
+    headers = "".join(path.read_text() for path in CSRC.glob("warp_rnnt*.h"))
+    declared = set(re.findall(r"\b(wrnnt_\w+)\(", headers))
     if extra := binary.exports - declared:
-        yield f"Its library exports {', '.join(sorted(extra)[:10])}, outside csrc/warp_rnnt.h."
+        yield f"Its library exports {', '.join(sorted(extra)[:10])}, which is not our ABI."
     if missing := _ALWAYS_EXPORTED - binary.exports:
         yield f"Its library does not export {', '.join(sorted(missing))}."
 

@@ -37,7 +37,10 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     fetch.add_argument("name", choices=[*known.variants, *known.tools])
     fetch.set_defaults(run=_fetch)
 
-    commands.add_parser("jobs", help="print the release workflow's matrix").set_defaults(run=_jobs)
+    jobs = commands.add_parser("jobs", help="print the release workflow's matrix")
+    jobs.add_argument("tag", help="the tag being released, such as v1.0.0")
+    jobs.set_defaults(run=_jobs)
+
     commands.add_parser("docs", help="rewrite the support table").set_defaults(run=_docs)
 
     options = parser.parse_args(arguments)
@@ -98,7 +101,7 @@ def _fetch(options: argparse.Namespace) -> None:
 def _jobs(options: argparse.Namespace) -> None:
     from .views import release_jobs
 
-    say(release_jobs(matrix.load()))
+    say(release_jobs(matrix.load(), options.tag))
 
 
 def _docs(options: argparse.Namespace) -> None:

@@ -5,21 +5,23 @@ from __future__ import annotations
 import json
 import re
 
-from . import ROOT
+from . import ROOT, BuildError
 from .matrix import Matrix, Variant
+from .project import VERSION
 from .wheels import wheel_name
 
 SUPPORT_PAGE = ROOT / "docs" / "support.md"
 
 
-def release_jobs(matrix: Matrix) -> str:
-    """Lines for GITHUB_OUTPUT: the variants that a release waits for, and those it only tries."""
-
-    def jobs(recipe_only: bool) -> str:
-        chosen = [v for v in matrix.variants.values() if v.recipe_only == recipe_only]
-        return json.dumps([{"name": v.label, "wheel": wheel_name(v, v.cpu)} for v in chosen])
-
-    return f"proven={jobs(False)}\nrecipe_only={jobs(True)}"
+def release_jobs(matrix: Matrix, tag: str) -> str:
+    """The line for GITHUB_OUTPUT that gives the release workflow one job for each variant."""
+    if tag != f"v{VERSION}":
+        raise BuildError(f"The tag is {tag!r}, but warp_rnnt/_version.py makes this v{VERSION}.")
+    jobs = [
+        {"name": v.label, "wheel": wheel_name(v, v.cpu), "recipe_only": v.recipe_only}
+        for v in matrix.variants.values()
+    ]
+    return f"variants={json.dumps(jobs)}"
 
 
 def support_page(matrix: Matrix) -> str:

@@ -1,0 +1,25 @@
+name: test
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  workflow_call:
+
+permissions: {}
+
+jobs:
+  test:
+    runs-on: ubuntu-24.04
+    # Debian, since rocm57's headers come through apt.
+    container: docker.io/library/debian:bookworm-20250520-slim@sha256:90522eeb7e5923ee2b871c639059537b30521272f10ca86fdbbbb2b75a8c40cd
+    timeout-minutes: 60
+    permissions:
+      contents: read
+    steps:
+      - name: Install what the checkout and .ci/run start from
+        run: apt-get update && apt-get install --yes --no-install-recommends ca-certificates git python3-venv
+      - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
+        with:
+          persist-credentials: false
+      - run: bash .ci/run

@@ -9,7 +9,6 @@
 #define WRNNT_ABI_VERSION 1
 
 enum { WRNNT_FLOAT16, WRNNT_BFLOAT16, WRNNT_FLOAT32, WRNNT_FLOAT64 };
-enum { WRNNT_TANH, WRNNT_RELU, WRNNT_SIGMOID, WRNNT_IDENTITY };
 
 // Positive statuses are the GPU runtime's own.
 enum { WRNNT_OK = 0, WRNNT_BAD_DTYPE = -1 };

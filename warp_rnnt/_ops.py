@@ -5,6 +5,7 @@ Eager calls go round them, because the dispatcher costs more than a small batch'
 
 from __future__ import annotations
 
+import inspect
 from typing import Any, Callable
 
 import torch
@@ -33,10 +34,36 @@ def is_traced(tensor: Tensor) -> bool:
     )
 
 
-def register(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    op = torch.library.custom_op(f"warp_rnnt::{name}", real, mutates_args=(), schema=schema)
+def register(
+    name: str,
+    schema: str,
+    real: Callable[..., Any],
+    fake: Callable[..., Any],
+    capturable: bool = True,
+) -> Any:
+    keywords: dict[str, Any] = {"mutates_args": (), "schema": schema}
+    if not capturable and "tags" in inspect.signature(torch.library.custom_op).parameters:
+        keywords["tags"] = (torch.Tag.cudagraph_unsafe,)
+    op = torch.library.custom_op(f"warp_rnnt::{name}", real, **keywords)
     op.register_fake(fake)
     return op
+
+
+def opaque_state(batch: Batch) -> Tensor:
+    """A state that an op can return: integers, so that no bit pattern is a NaN unequal to itself,
+    and zeroed, so that the gaps that padding leaves do not vary from call to call."""
+    return new_state(batch).view(torch.int32).zero_()
+
+
+def open_state(state: Tensor, batch: Batch) -> Tensor:
+    return state.view(real_dtype(batch.dtype))
+
+
+def save_state(ctx: Any, for_gradient: bool, state: Tensor, *inputs: Tensor | None) -> None:
+    if not for_gradient:
+        raise ValueError("for_gradient is False, but an input requires a gradient. Pass True.")
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(state, *inputs)
 
 
 def _describe(scores: Tensor, arguments: tuple[Any, ...], for_gradient: bool) -> Batch:
@@ -48,19 +75,19 @@ def _describe(scores: Tensor, arguments: tuple[Any, ...], for_gradient: bool) ->
 
 def _forward(scores: Tensor, for_gradient: bool, *arguments: Any) -> tuple[Tensor, Tensor]:
     batch = _describe(scores, arguments, for_gradient)
-    # Padding leaves gaps in the state, and an op's output must depend on its input alone.
-    state = new_state(batch).zero_()
-    return _passes.forward(scores, batch, state), state
+    state = opaque_state(batch)
+    return _passes.forward(scores, batch, open_state(state, batch)), state
 
 
 def _fake_forward(scores: Tensor, for_gradient: bool, *arguments: Any) -> tuple[Tensor, Tensor]:
     batch = _describe(scores, arguments, for_gradient)
     costs = scores.new_empty(batch.frames_lengths.shape, dtype=real_dtype(scores.dtype))
-    return costs, new_state(batch)
+    return costs, opaque_state(batch)
 
 
 def _backward(incoming: Tensor, state: Tensor, scores: Tensor, *arguments: Any) -> Tensor:
-    return _passes.backward(scores, _describe(scores, arguments, True), state, incoming)
+    batch = _describe(scores, arguments, True)
+    return _passes.backward(scores, batch, open_state(state, batch), incoming)
 
 
 def _fake_backward(incoming: Tensor, state: Tensor, scores: Tensor, *arguments: Any) -> Tensor:
@@ -69,11 +96,7 @@ def _fake_backward(incoming: Tensor, state: Tensor, scores: Tensor, *arguments: 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     scores, for_gradient, *arguments = inputs
-    if not for_gradient:
-        raise ValueError("for_gradient is False, but scores requires a gradient. Pass True.")
-    ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(output[1], scores, *arguments[:3])
+    save_state(ctx, for_gradient, output[1], scores, *arguments[:3])
     ctx.options = arguments[3:]
 
 

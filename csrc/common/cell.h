@@ -118,7 +118,9 @@ WRNNT_INLINE Real arc_gradient(const wrnnt_batch& batch, const CellGradient<Real
   Real gradient = -own;
   if (batch.from_logits) {
     // own * (p - 1) + other * p, in an order that loses nothing when p is near 1.
-    const Real term = exponential(score - cell.row.maximum);
+    Real term = exponential(score - cell.row.maximum);
+    // Only the maximum can exceed the rest. If recomputed, it may be off in its last bit.
+    if (term > Real(0.5) && term > 2 * cell.rest) term = 1;
     gradient = (own * ((term - 1) - cell.rest) + other * term) / (1 + cell.rest);
   }
   return greater(-cell.row.limit, lesser(cell.row.limit, gradient)) * cell.row.incoming;

@@ -56,19 +56,6 @@ WRNNT_INLINE double exponential(double x) { return __builtin_exp(x); }
 WRNNT_INLINE double logarithm(double x) { return __builtin_log(x); }
 #endif
 
-// Good to a few ulps near 0, which is where the terms of a softmax count.
-WRNNT_INLINE float exponential(float x) {
-#if defined(WRNNT_CUDA)
-  float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * float(kLog2E)));
-  return result;
-#elif defined(__HIPCC__)
-  return exp2f(x * float(kLog2E));
-#else
-  return __builtin_expf(x);
-#endif
-}
-
 // exp(x) for |x| <= ln(2) / 2, within an ulp and without bias near 0. T may be a CPU vector.
 template <typename T>
 WRNNT_INLINE T exponential_series(T x) {
@@ -81,6 +68,45 @@ WRNNT_INLINE T exponential_series(T x) {
   return sum * x + 1.f;
 }
 WRNNT_INLINE double exponential_series(double x) { return exponential(x); }
+
+#if defined(WRNNT_CUDA)
+// Good to a few ulps near 0, which is where the terms of a softmax count.
+WRNNT_INLINE float exponential(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * float(kLog2E)));
+  return result;
+}
+
+WRNNT_INLINE float reciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+#elif defined(__HIPCC__)
+WRNNT_INLINE float exponential(float x) { return exp2f(x * float(kLog2E)); }
+#else
+// exp(x) for x up to 88, without branches, for a float or a vector of them. `Words` is unsigned
+// and as wide as T. Results near the subnormal range are 0, and NaN stays NaN.
+template <typename Words, typename T>
+WRNNT_INLINE T branchless_exponential(T x) {
+  // Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits.
+  constexpr float kRound = 12582912.f;
+  // The high part of ln 2 has few enough bits for its product to be exact.
+  constexpr float kLn2High = 0.693359375f;
+  const T rounded = x * float(kLog2E) + kRound;
+  const T exponent = rounded - kRound;
+  const T remainder = x - exponent * kLn2High - exponent * float(kLn2 - kLn2High);
+  const T scale = bit_cast<T>((bit_cast<Words>(rounded) + 127) << 23);
+  return x < -86.f ? T{} : exponential_series(remainder) * scale;
+}
+
+WRNNT_INLINE float exponential(float x) { return branchless_exponential<unsigned>(x); }
+#endif
+
+template <typename Real>
+WRNNT_INLINE Real reciprocal(Real x) {
+  return 1 / x;
+}
 
 template <typename Real>
 struct Format;

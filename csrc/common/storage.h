@@ -28,6 +28,13 @@ struct Computed<double> {
 template <typename Stored>
 using RealOf = typename Computed<Stored>::Type;
 
+// Elements that move together; 16 bytes take one GPU instruction.
+template <typename Stored, int kCount = 16 / sizeof(Stored)>
+struct alignas(kCount * sizeof(Stored) < 16 ? kCount * sizeof(Stored) : 16) Packet {
+  enum { kSize = kCount };
+  Stored at[kCount];
+};
+
 WRNNT_INLINE float widen(float x) { return x; }
 WRNNT_INLINE double widen(double x) { return x; }
 WRNNT_INLINE float widen(BFloat x) { return from_bits(int(unsigned(x.bits) << 16)); }

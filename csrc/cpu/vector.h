@@ -96,20 +96,9 @@ WRNNT_INLINE Floats load(const Half* from) { return load_some(from, kLanes<Half>
 WRNNT_INLINE void store(Half* to, Floats vector) { store_some(to, kLanes<Half>, vector); }
 #endif
 
-// For x up to 88. Results near the subnormal range are 0, and NaN stays NaN.
-WRNNT_INLINE Floats exponential(Floats x) {
-  // Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits.
-  constexpr float kRound = 12582912.f;
-  // The high part of ln 2 has few enough bits for its product to be exact.
-  constexpr float kLn2High = 0.693359375f;
-  const Floats rounded = x * float(kLog2E) + kRound;
-  const Floats exponent = rounded - kRound;
-  const Floats remainder = x - exponent * kLn2High - exponent * float(kLn2 - kLn2High);
-  const Floats scale = Floats((Words(rounded) + 127) << 23);
-  return x < -86.f ? Floats{} : exponential_series(remainder) * scale;
-}
+WRNNT_INLINE Floats exponential(Floats x) { return branchless_exponential<Words>(x); }
 
-// For x up to 709, in the same way.
+// As branchless_exponential, for x up to 709.
 WRNNT_INLINE Doubles exponential(Doubles x) {
   using Longs = unsigned long long __attribute__((vector_size(kVectorBytes)));
   constexpr double kRound = 6755399441055744.0;

@@ -14,21 +14,6 @@ namespace wrnnt {
 constexpr int kGradientThreads = 256;  // and the most rows that a span may touch
 constexpr int kGradientPackets = 4;    // loads that a thread has in flight
 
-// A position in a span, kept as row and column so that moving on needs no division.
-struct Cursor {
-  unsigned row;
-  unsigned column;
-
-  WRNNT_INLINE void advance(Cursor stride, unsigned columns) {
-    row += stride.row;
-    column += stride.column;
-    if (column >= columns) {
-      column -= columns;
-      ++row;
-    }
-  }
-};
-
 // Writes `packets` packets. `column` is the first one's; a packet touches at most two rows.
 template <typename Stored, int kSize>
 WRNNT_INLINE void stream_span(const Stored* scores, Stored* gradient, int packets, unsigned column,

@@ -44,7 +44,9 @@ int launch(const wrnnt_batch& batch, void (*kernel)(Parameters...), Offset block
 #ifdef __HIPCC__
   hipLaunchKernelGGL(kernel, dim3(unsigned(blocks)), dim3(threads), 0, stream, arguments...);
 #else
-  kernel<<<unsigned(blocks), threads, 0, stream> > >(arguments...);
+  // clang-format off
+  kernel<<<unsigned(blocks), threads, 0, stream>>>(arguments...);
+  // clang-format on
 #endif
   return WRNNT_RUNTIME(GetLastError)();
 }

@@ -1,4 +1,4 @@
-// What threads share and how they load. A "warp" here is always 32 lanes: every shuffle names that
+// What threads share and how they walk. A "warp" here is always 32 lanes: every shuffle names that
 // width, so a 64-lane AMD wavefront acts as two independent warps.
 #pragma once
 
@@ -23,11 +23,19 @@ WRNNT_INLINE Weight<Real> shuffle(Weight<Real> weight, int source) {
   return {shuffle(weight.mantissa, source), shuffle(weight.exponent, source)};
 }
 
-// Elements that move in one instruction.
-template <typename Stored, int kCount = 16 / sizeof(Stored)>
-struct alignas(kCount * sizeof(Stored)) Packet {
-  enum { kSize = kCount };
-  Stored at[kCount];
+// A position in a run of rows, kept as row and column so that moving on needs no division.
+struct Cursor {
+  unsigned row;
+  unsigned column;
+
+  WRNNT_INLINE void advance(Cursor stride, unsigned columns) {
+    row += stride.row;
+    column += stride.column;
+    if (column >= columns) {
+      column -= columns;
+      ++row;
+    }
+  }
 };
 
 }  // namespace wrnnt

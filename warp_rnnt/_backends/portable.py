@@ -175,6 +175,8 @@ class PortableStages(Stages):
                 rows = terms * (on_blank + on_label)
                 for column, own, other in (label, on_label, on_blank), (blank, on_blank, on_label):
                     term = terms.gather(1, column)
+                    # Only the maximum can exceed the rest. If recomputed, it may be a bit off.
+                    term.masked_fill_((term > 0.5) & (term > 2 * rest), 1)
                     rows.scatter_(1, column, own * (term - 1 - rest) + other * term)
                 rows /= 1 + rest
             else:

@@ -1,0 +1,161 @@
+"""TransducerJoint, and the fused loss inside PyTorch's training machinery."""
+
+import io
+import pickle
+
+import pytest
+import torch
+from loss.harness import needs_torch, on
+from reference import assert_same_bits
+from torch.utils.checkpoint import checkpoint
+
+import warp_rnnt
+
+from .problem import error, exact, fused, random_problem
+
+
+def module_for(problem, **options):
+    joint = warp_rnnt.TransducerJoint(*problem.weight.shape[::-1], **options)
+    joint.load_state_dict({"weight": problem.weight, "bias": problem.bias})
+    return joint.to(problem.weight.device)
+
+
+def test_module_gives_the_loss_and_plain_logits(device):
+    problem = random_problem(blank=6)
+    options = {"activation": "relu", "blank": 6, "delay_penalty": 0.1}
+    moved = problem.to(device)
+    joint = module_for(moved, dropout=0.5, **options).eval()
+    expected = exact(problem, **options)[0]
+    with torch.no_grad():
+        costs = joint(*moved[:2], *moved[4:])
+        assert error(costs.cpu(), expected) < 1e-6
+        logits = problem.logits("relu")
+        assert error(joint.logits(*moved[:2]).cpu(), logits) < 1e-6
+        step = joint.logits(moved.encoder[:, 2], moved.predictor[:, 1])
+        assert error(step.cpu(), logits[:, 2, 1]) < 1e-6
+        assert (joint.train()(*moved[:2], *moved[4:]) != costs).all()
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_state_dict_is_that_of_a_linear_layer(bias):
+    layer, joint = torch.nn.Linear(4, 3, bias), warp_rnnt.TransducerJoint(4, 3, bias)
+    joint.load_state_dict(layer.state_dict())
+    assert list(joint.state_dict()) == ["weight", "bias"][: 1 + bias]
+    stored = pickle.dumps(joint)
+    assert b"_joint" not in stored
+    assert_same_bits(pickle.load(io.BytesIO(stored)).weight, layer.weight)
+
+
+@needs_torch(1, 11, "checkpointing without reentry")
+def test_checkpointing_keeps_the_dropout_mask(device):
+    def checkpointed(*problem, **options):
+        return checkpoint(
+            lambda *x: warp_rnnt.joint_rnnt_loss(*x, **options), *problem, use_reentrant=False
+        )
+
+    results = []
+    for loss in None, checkpointed:
+        torch.manual_seed(0)
+        results.append(fused(random_problem(), device, loss, dropout=0.3)[1])
+    for actual, expected in zip(*results):
+        assert_same_bits(actual, expected)
+
+
+@needs_torch(1, 8, "deterministic mode")
+def test_deterministic_mode_repeats_bit_for_bit(device, monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    problem = random_problem([(60, 20), (45, 33)], width=24)
+    torch.use_deterministic_algorithms(True)
+    try:
+        runs = [fused(problem, device, memory_budget=100_000) for _ in range(3)]
+    finally:
+        torch.use_deterministic_algorithms(False)
+    for costs, gradients in runs[1:]:
+        for actual, expected in zip([costs, *gradients], [runs[0][0], *runs[0][1]]):
+            assert_same_bits(actual, expected)
+
+
+@on("cpu", "gpu")
+@needs_torch(2, 4, "custom ops")
+@pytest.mark.large
+@pytest.mark.parametrize("bias", [True, False])
+def test_compiles_whole_with_dynamic_shapes(device, bias):
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    torch._dynamo.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    loss = torch.compile(warp_rnnt.joint_rnnt_loss, backend=counter, fullgraph=True, dynamic=True)
+    for sizes in [(9, 3), (5, 4), (2, 0)], [(12, 7), (4, 2), (3, 3), (6, 1)]:
+        problem = random_problem(sizes, vocabulary=11)
+        problem = problem if bias else problem._replace(bias=None)
+        results = []
+        for function in None, loss:
+            torch.manual_seed(0)
+            costs, gradients = fused(problem, device, function, dropout=0.2)
+            results.append([costs, *gradients])
+        for actual, expected in zip(*results):
+            assert_same_bits(actual, expected)
+    assert counter.frame_count == 1
+
+
+@on("cpu", "gpu")
+@needs_torch(2, 4, "custom ops")
+@pytest.mark.large
+def test_inside_a_model_compiled_by_inductor(device):
+    problem = random_problem().to(device).with_leaves()
+    joint = module_for(problem, reduction="mean")
+
+    def model(encoder):
+        with torch.autocast(device.type, dtype=torch.bfloat16):
+            return joint(2 * encoder, problem.predictor, *problem[4:])
+
+    torch._dynamo.reset()
+    leaves = problem.encoder, joint.weight
+    expected = torch.autograd.grad(model(problem.encoder), leaves)
+    actual = torch.autograd.grad(torch.compile(model, fullgraph=True)(problem.encoder), leaves)
+    for gradient, wanted in zip(actual, expected):
+        assert_same_bits(gradient, wanted)
+
+
+@on("cpu", "gpu")
+@needs_torch(2, 4, "custom ops")
+@pytest.mark.large
+def test_opcheck(device):
+    from warp_rnnt._joint.autograd import forward_op
+
+    settings = torch.float32, "tanh", 0.0, 0, 0.0, 0.0, False, 0, True, True
+    arguments = (*random_problem().to(device).with_leaves(), None, *settings)
+    assert set(torch.library.opcheck(forward_op, arguments).values()) == {"SUCCESS"}
+
+
+def rank_step(rank, folder):
+    address = (folder / "store").as_uri()
+    torch.distributed.init_process_group("gloo", address, rank=rank, world_size=2)
+    model = torch.nn.parallel.DistributedDataParallel(module_for(random_problem(), reduction="sum"))
+    problem = random_problem(seed=rank + 1)
+    model(*problem[:2], *problem[4:]).backward()
+    torch.save(model.module.weight.grad, folder / f"{rank}.pt")
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.large
+def test_data_parallel_ranks_average_their_gradients(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.multiprocessing.spawn(rank_step, (tmp_path,), nprocs=2)
+    joint = module_for(random_problem(), reduction="sum")
+    for problem in random_problem(seed=1), random_problem(seed=2):
+        (joint(*problem[:2], *problem[4:]) / 2).backward()
+    for rank in range(2):
+        assert error(torch.load(tmp_path / f"{rank}.pt"), joint.weight.grad) < 1e-6
+
+
+@on("gpu")
+def test_memory_stays_within_the_budget(device):
+    problem = random_problem([(200, 49)] * 8, width=64, vocabulary=1000).to(device)
+    budget, cells = 2**22, 8 * 200 * 50
+    fused(problem, device, memory_budget=budget)  # BLAS takes its workspace once
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    fused(problem, device, memory_budget=budget)
+    inputs = sum(4 * x.numel() for x in problem.leaves())
+    assert torch.cuda.max_memory_allocated() - before <= budget + 56 * cells + 3 * inputs

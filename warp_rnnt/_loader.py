@@ -18,6 +18,7 @@ from ._selection.advice import remedies
 from ._selection.choice import OVERRIDE, choose, read_override
 from ._selection.fields import SelectionError
 from ._selection.machine import Machine, list_gpus
+from ._selection.targets import platform_of
 from ._selection.variant import SOURCE, Variant, read_matrix
 from ._version import ABI_VERSION
 
@@ -223,5 +224,5 @@ def _fix(machine: Machine, matrix: Sequence[Variant], named: str | None) -> str:
     others = remedies(machine, matrix)
     if machine.os != "linux":
         return "\n".join(others)
-    from_source = _installed.reinstall_command(machine.torch and machine.torch.platform)
+    from_source = _installed.reinstall_command(platform_of(machine.gpus[0]))
     return "\n".join([*others, advise(from_source, "Or build from source" if others else "")])

@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
-import platform
-import sys
+from dataclasses import replace
 from typing import Iterator
 
 import torch
 
 from ._selection.amd import find_amd_gpus
-from ._selection.machine import Machine, Torch, cpu_name, os_name
+from ._selection.machine import Machine, Torch, this_host
 from ._selection.probe import system_root
 from ._selection.targets import Level, driver_floor, parse_level, platform_of
 
@@ -42,9 +41,8 @@ def describe_device(index: int) -> Machine:
         gpus = [properties.gcnArchName]
     else:  # torch before 2.2
         gpus = find_amd_gpus(system_root(), os.environ)[0][index : index + 1]
-    return Machine(
-        os=os_name(sys.platform),
-        cpu=cpu_name(platform.machine()),
+    return replace(
+        this_host(),
         gpus=tuple(filter(platform_of, gpus)),
         cuda_driver=None if build.hip else _cuda_driver(),
         torch=build,

@@ -66,6 +66,8 @@ def test_no_variant_is_an_answer_too(select):
         ({"cuda_driver": 12.1}, '"cuda_driver" must be'),
         ({"cuda_driver": "535.104.05"}, '"cuda_driver" must be the CUDA version'),
         ({"os": 1}, '"os" must be'),
+        ({"os": "Ubuntu 22.04"}, '"os" must be one of linux, '),
+        ({"cpu": "x86_64."}, '"cpu" must be what `uname -m` prints'),
         ({"cpu": "\x1b[2J"}, '"cpu" must be'),
         ({"torch": "2.1.0"}, '"torch" must be a JSON object'),
         ({"torch": {"cuda": "cu121"}}, '"torch.cuda" must be'),

@@ -119,7 +119,7 @@ REFUSALS = {
     "no driver": (machine("sm_86"), "driver for CUDA 10.1"),
     "too old a card": (machine("sm_30", "10.2"), "from source"),
     "Grace with CUDA 12": (machine("sm_90", "12.4", cpu="aarch64"), "CUDA 13.0 or newer"),
-    "POWER": (machine("sm_70", "11.4", cpu="ppc64le"), "from source"),
+    "POWER": (machine("sm_70", "11.4", cpu="ppc64le"), "for aarch64 and x86_64, not for ppc64le"),
     "macOS": (machine(os="darwin", cpu="arm64"), "for Linux"),
     "CPU torch": (machine(version="2.5.1"), "no GPU is visible"),
     "no GPU, CUDA 9 torch": (machine(cuda="9.2"), "from source"),

@@ -51,6 +51,9 @@ def remedies(machine: Machine, variants: Sequence[Variant]) -> list[str]:
         return ["The wheels are for Linux. On Windows, install them inside WSL 2."]
     if machine.os != "linux":
         return ["The wheels are for Linux. Install warp-rnnt from source for the CPU library."]
+    processors = sorted({variant.cpu for variant in variants})
+    if processors and machine.cpu not in processors:
+        return [f"The wheels are for {' and '.join(processors)}, not for {machine.cpu}."]
     if not machine.gpus:
         return []
     found = (

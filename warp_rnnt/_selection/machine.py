@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import platform
+import re
+import sys
 from dataclasses import dataclass
 
 from .fields import Fields, parse_json
 from .targets import Level, chip, has_machine_code, has_ptx, platform_of, show_level
 
-_OS_NAMES = {"win32": "windows", "darwin": "macos"}
+_SYSTEMS = ("linux", "windows", "macos", "other")
+_OS_NAMES = {"win32": "windows", "darwin": "macos", "wsl": "linux"}
 _CPU_NAMES = {"amd64": "x86_64", "x64": "x86_64", "x86-64": "x86_64", "arm64": "aarch64"}
 
 
@@ -80,12 +84,15 @@ def list_gpus(gpus: tuple[str, ...] | list[str]) -> str:
     return ", ".join(dict.fromkeys(map(chip, gpus)))
 
 
-def os_name(name: str) -> str:
-    return _OS_NAMES.get(name.lower(), name.lower())
+def this_host() -> Machine:
+    """This machine's system and processor."""
+    system = _canonical(sys.platform, _OS_NAMES)
+    cpu = _canonical(platform.machine() or "unknown", _CPU_NAMES)
+    return Machine(system if system in _SYSTEMS else "other", cpu)
 
 
-def cpu_name(name: str) -> str:
-    return _CPU_NAMES.get(name.lower(), name.lower())
+def _canonical(name: str, aliases: dict[str, str]) -> str:
+    return aliases.get(name.lower(), name.lower())
 
 
 def read_machine(data: bytes) -> Machine:
@@ -97,10 +104,16 @@ def read_machine(data: bytes) -> Machine:
     gpus = fields.targets("gpus")
     if any(gpu.startswith("compute_") for gpu in gpus):
         raise fields.wrong("gpus", 'a list of GPUs such as ["sm_86"], not of PTX targets')
+    system = _canonical(fields.text("os", Machine.os), _OS_NAMES)
+    if system not in _SYSTEMS:
+        raise fields.wrong("os", f"one of {', '.join(_SYSTEMS)}")
+    cpu = _canonical(fields.text("cpu", Machine.cpu), _CPU_NAMES)
+    if not re.fullmatch(r"[a-z0-9_]+", cpu):
+        raise fields.wrong("cpu", 'what `uname -m` prints, such as "x86_64" or "aarch64"')
     torch = fields.values.get("torch")
     return Machine(
-        os=os_name(fields.text("os", Machine.os)),
-        cpu=cpu_name(fields.text("cpu", Machine.cpu)),
+        os=system,
+        cpu=cpu,
         gpus=gpus,
         cuda_driver=fields.level(
             "cuda_driver", 'the CUDA version that the driver supports, in quotes, such as "12.2"'

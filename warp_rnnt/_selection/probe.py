@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import os
-import platform
 import re
 import sys
 import sysconfig
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from .amd import find_amd_gpus
 from .child import run_child
-from .machine import Machine, Torch, cpu_name, os_name
+from .machine import Machine, Torch, this_host
 from .targets import parse_level
 
 # Starting the driver takes a second or two for each idle GPU.
@@ -52,9 +51,8 @@ def probe(torch: Torch | None, seconds: float = _DRIVER_SECONDS) -> Probe:
     result.notes += notes
     if (root / "etc/nv_tegra_release").exists():
         result.notes.append("This is a Jetson, whose GPU needs code built for exactly that chip.")
-    result.machine = Machine(
-        os=os_name(sys.platform),
-        cpu=cpu_name(platform.machine()),
+    result.machine = replace(
+        this_host(),
         gpus=(*gpus, *amd_gpus),
         cuda_driver=(driver // 1000, driver % 1000 // 10) if driver else None,
         torch=torch,

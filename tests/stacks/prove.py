@@ -1,0 +1,124 @@
+"""Proves that the same wheel files work on the oldest and the newest Python and torch.
+
+    python -m tests.stacks.prove dist [STACK ...] [-- PYTEST OPTIONS]
+
+Each stack is fetched once into the build cache. The wheels go into a fresh environment on top of
+it, and the tests run from a copy that has no warp_rnnt folder beside it.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import rattler
+
+from pipeline import BuildError
+from pipeline.project import VERSION, read_sources
+from pipeline.system import cache_root, cached, run, say, write_tree
+
+
+@dataclass(frozen=True)
+class Stack:
+    conda: tuple
+    pypi: tuple = ()
+    latest: bool = False  # whether to upgrade the PyPI packages on every run
+
+
+STACKS = {
+    "oldest": Stack(("python=3.7",), ("torch==1.6.0",)),
+    "middle": Stack(("python=3.8", "pytorch 1.13.1 cpu*", "mkl<2024.1")),
+    "newest": Stack(("python=3.15",), ("torch",), latest=True),
+}
+TEST_TOOLS = ("pytest", "hypothesis", "numpy")
+# These test the build or the kernels' source, not the installed package.
+NOT_OF_THE_PACKAGE = ("tests/build_pipeline/", "tests/emulator/", "tests/stacks/")
+DESCRIBE = (
+    "import platform, torch, warp_rnnt; "
+    "print('Python', platform.python_version(), '+ torch', torch.__version__); "
+    "print(warp_rnnt.__file__)"
+)
+
+
+def fetch(name):
+    """Return the stack's Python."""
+    stack = STACKS[name]
+
+    async def install(prefix):
+        records = await rattler.solve(
+            ["conda-forge"],
+            [*stack.conda, "pip"],
+            gateway=rattler.Gateway(cache_dir=cache_root() / "conda-index"),
+            virtual_packages=rattler.VirtualPackage.detect(),
+        )
+        cache = cache_root() / "conda-packages"
+        await rattler.install(records, prefix, cache_dir=cache, show_progress=False)
+
+    python = cached(f"stack-{name}", stack, lambda at: asyncio.run(install(at))) / "bin/python"
+    if stack.latest:  # several GB, which uv unpacks much sooner
+        installer = [sys.executable, "-m", "uv", "pip", "install", "--upgrade", "--python", python]
+    else:
+        installer = [python, "-m", "pip", "install"]
+    run([*installer, "--quiet", *stack.pypi, *TEST_TOOLS], live=True)
+    return python
+
+
+def prove(name, dist, pytest_options):
+    """Install, import, select, doctor and test. Return the versions that passed."""
+    base = fetch(name)
+    env = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    with tempfile.TemporaryDirectory(prefix=f"warp-rnnt-{name}-") as scratch:
+        folder = Path(scratch)
+        run([base, "-m", "venv", "--system-site-packages", "--without-pip", folder / "venv"])
+
+        def python(*arguments, live=False, **settings):
+            command = [folder / "venv/bin/python", *arguments]
+            return run(command, cwd=folder, env={**env, **settings}, live=live)
+
+        # The selector runs on this Python as well, though there may be no GPU for it to find.
+        pip = ["-m", "pip", "install", "--no-index", "--no-cache-dir", "--find-links", dist]
+        wheels = sorted(dist.glob(f"warp_rnnt*-{VERSION}-*{os.uname().machine}.whl"))
+        python(*pip, *wheels, "warp-rnnt-auto", WARP_RNNT_VARIANT="cpu")
+        versions, location = python("-c", DESCRIBE).splitlines()[-2:]
+        if not Path(location).is_relative_to(folder):
+            raise BuildError(f"warp_rnnt was imported from {location}, not from the new wheel.")
+
+        choice = json.loads(python("-m", "warp_rnnt", "select", "--json"))
+        say(choice["explanation"].splitlines()[0])
+        python("-m", "warp_rnnt", "doctor", live=True)
+
+        files = read_sources("tests", "examples", "benchmarks", "pyproject.toml")
+        write_tree(folder, {n: d for n, d in files.items() if not n.startswith(NOT_OF_THE_PACKAGE)})
+        python("-m", "pytest", "-q", "-m", "not gpu", *pytest_options, live=True)
+    return versions
+
+
+def main(argv):
+    split = argv.index("--") if "--" in argv else len(argv)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("dist", type=Path, help="the folder that holds the built files")
+    parser.add_argument("stacks", nargs="*", help=f"of {', '.join(STACKS)}; by default all")
+    options = parser.parse_args(argv[:split])
+    if set(options.stacks) - set(STACKS):
+        parser.error(f"the stacks are {', '.join(STACKS)}")
+    if not any(options.dist.glob(f"warp_rnnt-{VERSION}-*.whl")):
+        parser.error(f"{options.dist} has no warp-rnnt {VERSION} wheel; run `nox -s build` first")
+
+    results = {}
+    for name in options.stacks or STACKS:
+        say(f"\n== {name}")
+        try:
+            results[name] = f"passed on {prove(name, options.dist.resolve(), argv[split + 1 :])}"
+        except BuildError as error:
+            say(str(error))
+            results[name] = "FAILED"
+    say("".join(f"\n{name:<8}{result}" for name, result in results.items()))
+    return int("FAILED" in results.values())
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

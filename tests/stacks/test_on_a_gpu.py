@@ -1,0 +1,87 @@
+"""A user's first hour on a real GPU. It needs no network, only a wheel that fits in the folder."""
+
+import json
+
+import pytest
+
+pytestmark = pytest.mark.gpu
+
+PRELUDE = """
+import json, warnings, torch, warp_rnnt
+from concurrent.futures import ThreadPoolExecutor
+
+logits = torch.zeros(1, 4, 3, 5, device="cuda")
+rest = [torch.tensor([x], dtype=torch.int32, device="cuda") for x in ([1, 2], 4, 2)]
+def loss(_=None):
+    return warp_rnnt.rnnt_loss(logits, *rest, from_logits=True)
+"""
+FIRST_CALLS = {
+    "from two threads": """
+with ThreadPoolExecutor(2) as pool:
+    costs = list(pool.map(loss, range(2)))
+""",
+    "inside a graph capture": """
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    costs = [loss()]
+graph.replay()
+""",
+}
+REPORT = """
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    exec({calls!r})
+slow = [str(w.message) for w in caught if w.category is warp_rnnt.SlowPathWarning]
+print(json.dumps([warp_rnnt.backend("cuda"), [cost.item() for cost in costs], slow]))
+"""
+
+
+def first_use(environment, how="from two threads"):
+    """Check a new process's first losses, and return its back end and its warnings."""
+    output = environment.run(
+        environment.python, "-c", PRELUDE + REPORT.format(calls=FIRST_CALLS[how])
+    )
+    backend, costs, warned = json.loads(output.splitlines()[-1])
+    assert costs == [pytest.approx(7.354042, rel=1e-6)] * len(costs)
+    return backend, warned
+
+
+def doctor(environment, status):
+    report = json.loads(environment.warp_rnnt("doctor", "--json", status=status))
+    assert [device["error"] for device in report["devices"]] == [None] * len(report["devices"])
+    return report
+
+
+def test_auto_installs_a_variant_that_runs(dist, environment):
+    environment.pip("install", "--no-index", "--no-cache-dir", "-f", dist, "warp-rnnt-auto")
+    report = doctor(environment, status=0)
+    chosen = report["devices"][1]["backend"]
+    assert (environment.packages / f"warp_rnnt_{chosen}").is_dir()
+    for how in FIRST_CALLS:
+        assert first_use(environment, how) == (chosen, [])
+
+    stored = environment.folder / "report.json"
+    stored.write_text(json.dumps(report))
+    replayed = json.loads(environment.warp_rnnt("select", "--json", "--machine", stored))
+    live = json.loads(environment.warp_rnnt("select", "--json"))
+    assert replayed["variant"] == live["variant"] is not None
+    print(environment.warp_rnnt("doctor"))
+
+
+def test_the_slow_path_warns_and_the_install_command_mends_it(dist, environment):
+    environment.pip("install", "--no-index", "-f", dist, "warp-rnnt")
+    backend, (warning,) = first_use(environment)
+    assert backend == "portable"
+    assert "pip install" in warning
+    assert "warp-rnnt-" in doctor(environment, status=1)["fixes"][0]
+    print(warning)
+
+    environment.warp_rnnt("install", "--no-index", "-f", dist)
+    chosen, warned = first_use(environment)
+    assert warned == []
+
+    library = environment.packages / f"warp_rnnt_{chosen}/libwarp_rnnt_gpu.so"
+    library.write_bytes(library.read_bytes()[:50_000])
+    backend, (warning,) = first_use(environment)
+    assert backend == "portable"
+    assert "truncated" in warning

@@ -86,13 +86,16 @@ def list_gpus(gpus: tuple[str, ...] | list[str]) -> str:
 
 def this_host() -> Machine:
     """This machine's system and processor."""
-    system = _canonical(sys.platform, _OS_NAMES)
-    cpu = _canonical(platform.machine() or "unknown", _CPU_NAMES)
-    return Machine(system if system in _SYSTEMS else "other", cpu)
+    system = _os_name(sys.platform)
+    return Machine(system if system in _SYSTEMS else "other", cpu_name(platform.machine()))
 
 
-def _canonical(name: str, aliases: dict[str, str]) -> str:
-    return aliases.get(name.lower(), name.lower())
+def cpu_name(name: str) -> str:
+    return _CPU_NAMES.get(name.lower(), name.lower())
+
+
+def _os_name(name: str) -> str:
+    return _OS_NAMES.get(name.lower(), name.lower())
 
 
 def read_machine(data: bytes) -> Machine:
@@ -104,10 +107,10 @@ def read_machine(data: bytes) -> Machine:
     gpus = fields.targets("gpus")
     if any(gpu.startswith("compute_") for gpu in gpus):
         raise fields.wrong("gpus", 'a list of GPUs such as ["sm_86"], not of PTX targets')
-    system = _canonical(fields.text("os", Machine.os), _OS_NAMES)
+    system = _os_name(fields.text("os", Machine.os))
     if system not in _SYSTEMS:
         raise fields.wrong("os", f"one of {', '.join(_SYSTEMS)}")
-    cpu = _canonical(fields.text("cpu", Machine.cpu), _CPU_NAMES)
+    cpu = cpu_name(fields.text("cpu", Machine.cpu))
     if not re.fullmatch(r"[a-z0-9_]+", cpu):
         raise fields.wrong("cpu", 'what `uname -m` prints, such as "x86_64" or "aarch64"')
     torch = fields.values.get("torch")

@@ -33,7 +33,7 @@ Files = Mapping[str, bytes]
 def audit(wheel: Path, variant: Variant | None, cpu: str) -> None:
     """Raises unless `wheel` is a sound wheel of this variant, or of the base if that is None."""
     if problems := list(_problems(wheel, variant, cpu)):
-        raise BuildError(f"The wheel failed its audit: {problems[0]}\n" + "\n".join(problems[1:]))
+        raise BuildError("The wheel failed its audit. " + "\n".join(problems))
 
 
 def _problems(wheel: Path, variant: Variant | None, cpu: str) -> Iterator[str]:

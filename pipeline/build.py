@@ -7,7 +7,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from . import BuildError, selector, wheels
@@ -52,10 +52,15 @@ def build(
             there = [v.name for v in variants if (out / wheels.wheel_name(v, v.cpu)).exists()]
             return selector.build_sdist(out, available=there)
 
-    outcomes = [
-        _attempt(o.label, str(o.variant.targets) if o.variant else "", functools.partial(wheel, o))
-        for o in orders
-    ]
+    outcomes = []
+    for order in orders:
+        targets = str(order.variant.targets) if order.variant else ""
+        outcome = _attempt(order.label, targets, functools.partial(wheel, order))
+        if not outcome.path and (out / wheels.wheel_name(order.variant, order.cpu)).exists():
+            outcome = replace(
+                outcome, note=f"{outcome.note} An earlier build's wheel is still there."
+            )
+        outcomes.append(outcome)
     outcomes.append(_attempt("sdist", "", lambda: wheels.base_sdist(out)))
     outcomes.append(_attempt("selector", "", selector_sdist))
     return outcomes

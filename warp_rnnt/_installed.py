@@ -149,3 +149,11 @@ def advise(line: str, lead: str = "") -> str:
         f"{lead or 'To fix it, run'}: {line}\n"
         "(Add --find-links FOLDER or --index-url URL to say where your warp-rnnt files are.)"
     )
+
+
+def advise_installing(variants: Sequence[Variant]) -> str:
+    command = shell_line([sys.executable, "-m", "warp_rnnt", "install", "--find-links", "FOLDER"])
+    return (
+        f"To fix it, run: {shell_line(install_command(variants))}\n"
+        f"Or, to take the best wheel that a folder has: {command}"
+    )

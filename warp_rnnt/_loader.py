@@ -8,7 +8,7 @@ import threading
 import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Sequence
+from typing import Collection, Sequence
 
 import torch
 
@@ -123,10 +123,11 @@ def _resolve_gpu(index: int) -> Resolution:
     machine = _runtime.describe_device(index)
     installed = {found.name: found for found in _installed.find_installed()}
     try:
-        matrix = [v for v in read_matrix(_installed.MATRIX) if v.cpu == machine.cpu]
+        matrix = read_matrix(_installed.MATRIX)
     except SelectionError:
         matrix = []  # it only improves the advice
-    named = read_override(os.environ.get(OVERRIDE), [*(v.name for v in matrix), *installed])
+    names = [variant.name for variant in matrix if variant.cpu == machine.cpu]
+    named = read_override(os.environ.get(OVERRIDE), [*names, *installed])
 
     verdicts, candidates = {}, []
     for name, found in installed.items():
@@ -161,11 +162,9 @@ def _resolve_gpu(index: int) -> Resolution:
             refused.add(found.name)
 
     untried = [variant for variant in matrix if variant.name not in refused]
-    return Resolution(
-        cause=_cause(machine, verdicts, named),
-        fix=_fix(machine, untried, named) if matrix else advise(_installed.reinstall_command()),
-        verdicts=verdicts,
-    )
+    damaged = [name for name, found in installed.items() if found.damage()]
+    fix = _fix(machine, untried, damaged, named)
+    return Resolution(cause=_cause(machine, verdicts, named), fix=fix, verdicts=verdicts)
 
 
 def _open(path: Path) -> ctypes.CDLL:
@@ -210,17 +209,22 @@ def _cause(machine: Machine, verdicts: dict[str, str], named: str | None) -> str
     return "\n".join(filter(None, [*lines, _installed.source_build_note()]))
 
 
-def _fix(machine: Machine, matrix: Sequence[Variant], named: str | None) -> str:
+def _fix(
+    machine: Machine, matrix: Sequence[Variant], damaged: Collection[str], named: str | None
+) -> str:
+    if not matrix:
+        return advise(_installed.reinstall_command())
     if named:
         wanted = choose(machine, [variant for variant in matrix if variant.name == named]).variant
         if wanted is None and named != SOURCE:
             return f"To fix it, run: unset {OVERRIDE}"
     else:
-        wanted = choose(machine, matrix).variant
+        # A damaged variant that would fit is one whose wheel the user is known to have.
+        wanted = choose(machine, matrix, at_hand=damaged).variant or choose(machine, matrix).variant
     if not machine.gpus or _hip_runtime_is_missing(machine):
         return "To fix it, install an official ROCm build of torch, version 2.2 or newer."
     if wanted:
-        return advise(_installed.shell_line(_installed.install_command([wanted])))
+        return _installed.advise_installing([wanted])
     others = remedies(machine, matrix)
     if machine.os != "linux":
         return "\n".join(others)

@@ -24,12 +24,12 @@ def report(fake):
 def test_a_healthy_machine_without_a_gpu(fake):
     fake.amd(100306)  # a display chip is no reason to want another torch
     fake.env["HIP_VISIBLE_DEVICES"] = "" if getattr(torch.version, "hip", None) else "0"
-    fake.install("cu121", version="0.9.0")
+    fake.install("cu121", folder="site/warp_rnnt_old", version="0.9.0")
     done = fake.warp_rnnt("doctor")
     lines = done.stdout.splitlines()
     assert (done.returncode, lines[-1]) == (0, "Nothing to fix."), done.stdout
     assert len(lines) <= 24
-    for words in (str(torch.__version__), "cpu: right, by cpu", "cu121: it is version 0.9.0"):
+    for words in (str(torch.__version__), "cpu: right, by cpu", "old: it is version 0.9.0"):
         assert words in done.stdout
 
 

@@ -121,7 +121,7 @@ DAMAGE = {
 
 @pytest.mark.parametrize("reason", DAMAGE)
 def test_a_damaged_variant_is_skipped_with_its_reason(fake, pretend, reason):
-    pretend(90, cuda="12.1")
+    pretend(90, cuda="13.0")
     DAMAGE[reason](lambda **changes: fake.install("cu121", **changes))
     message = slow_path()
     assert reason in message

@@ -31,7 +31,7 @@ class Stack:
 
 STACKS = {
     "oldest": Stack(("python=3.7",), ("torch==1.6.0",)),
-    "middle": Stack(("python=3.8", "pytorch 1.13.1 cpu*", "mkl<2024.1")),
+    "middle": Stack(("python=3.8", "pytorch ==1.13.1 cpu*", "mkl<2024.1")),
     "newest": Stack(("python=3.15",), ("torch",), latest=True),
 }
 TEST_TOOLS = ("pytest", "hypothesis", "numpy")
@@ -58,7 +58,10 @@ def fetch(name):
         cache = cache_root() / "conda-packages"
         await rattler.install(records, prefix, cache_dir=cache, show_progress=False)
 
-    python = cached(f"stack-{name}", stack, lambda at: asyncio.run(install(at))) / "bin/python"
+    try:
+        python = cached(f"stack-{name}", stack, lambda at: asyncio.run(install(at))) / "bin/python"
+    except Exception as error:  # rattler's errors have no common base
+        raise BuildError(f"Cannot get {', '.join(stack.conda)} from conda-forge: {error}") from None
     if stack.latest:  # several GB, which uv unpacks much sooner
         installer = [sys.executable, "-m", "uv", "pip", "install", "--upgrade", "--python", python]
     else:

@@ -121,5 +121,5 @@ def _variant_fix(
     choice = choose(machine, matrix, named if any(v.name == named for v in matrix) else None)
     if choice.variant is None:
         return choice.summary
-    command = _installed.shell_line(_installed.install_command(choice.to_install))
-    return f"No installed variant fits {list_gpus(machine.gpus)}. {_installed.advise(command)}"
+    advice = _installed.advise_installing(choice.to_install)
+    return f"No installed variant fits {list_gpus(machine.gpus)}.\n{advice}"

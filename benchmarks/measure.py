@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import pickle
 import platform
@@ -136,7 +137,8 @@ def _extra_bytes(settings: Settings, step: Step) -> int | None:
         kind = "requested" if "requested_bytes.all.peak" in before else "allocated"
         peak = torch.cuda.memory_stats()[f"{kind}_bytes.all.peak"]
         return int(peak - before[f"{kind}_bytes.all.current"])
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)  # Freed memory would otherwise be reused unseen.
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak resident size.
         resident = _peak_resident_bytes()
         step()

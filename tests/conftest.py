@@ -42,10 +42,10 @@ def route(request):
 def device(route, request, monkeypatch):
     """A torch.device whose losses are computed by the back end that `route` names."""
     import torch
-    from warp_rnnt._backends.native import NativeBackend
-    from warp_rnnt._backends.portable import PortableBackend
 
     from warp_rnnt import _backends, _loader
+    from warp_rnnt._backends.native import NativeBackend
+    from warp_rnnt._backends.portable import PortableBackend
 
     device = torch.device("cuda", 0) if route == "gpu" else torch.device("cpu")
     library = request.config.getoption("--library")

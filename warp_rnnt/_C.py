@@ -19,7 +19,7 @@ from ._arguments import (
     check_floats,
     check_shapes,
 )
-from ._backends.batch import GATHERED, new_state
+from ._backends.batch import GATHERED, new_state, real_dtype
 from ._loss import transducer_costs
 
 __all__ = ["rnnt_loss", "rnnt_loss_compact", "rnnt_loss_compact_backward"]
@@ -133,7 +133,7 @@ def rnnt_loss_compact_backward(
     with torch.no_grad():
         gradient = grad_xs.new_zeros((len(loc), width))
         if len(loc):
-            wide = torch.promote_types(grad_xs.dtype, torch.float32)
+            wide = real_dtype(grad_xs.dtype)
             scales = grad_costs.to(device, wide).repeat_interleave(cells)
             blanks, labels = (grad_xs.to(wide) * scales[:, None]).unbind(1)
             gradient[torch.arange(len(loc), device=device), loc] = labels.to(gradient.dtype)

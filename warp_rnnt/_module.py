@@ -52,3 +52,6 @@ class TransducerLoss(torch.nn.Module):
 
 
 _OPTIONS = tuple(TransducerLoss.__init__.__kwdefaults__ or ())
+
+# Pickles of whole models name the class, and must outlive this private module.
+TransducerLoss.__module__ = "warp_rnnt"

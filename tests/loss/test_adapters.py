@@ -59,6 +59,7 @@ def test_transducer_loss_is_rnnt_loss(device, options):
         assert_same_bits(actual, expected)
     assert all(f"{name}={value!r}" in repr(module) for name, value in options.items())
     assert not module.state_dict()
+    assert b"warp_rnnt._" not in pickle.dumps(module), "a pickle must not name a private module"
 
 
 def test_transducer_loss_options_may_change_between_calls(device):

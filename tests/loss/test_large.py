@@ -52,9 +52,10 @@ def uniform_gradient(frames, labels, vocabulary, t):
     return gradient
 
 
-def test_a_hundred_million_cells(device):
-    require_memory(device, 14)
-    frames, labels = 20000, 5000
+def test_a_very_long_utterance(device, route):
+    require_memory(device, 10)
+    # The portable path takes minutes over the hundred million cells that the libraries are given.
+    frames, labels = 20000, 500 if route == "portable" else 5000
     costs, gradient = step(zeros_batch([(frames, labels)], 5, device=device), from_logits=True)
     assert_cost(costs[0], uniform_cost(frames, labels, 5), frames + labels)
     for t in (0, 1, 4999, 10000, 19998):

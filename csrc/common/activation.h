@@ -11,7 +11,7 @@ constexpr int kOctet = 8;
 template <typename Stored>
 using Octet = Packet<Stored, kOctet>;
 
-#define WRNNT_EACH_COLUMN(i) _Pragma("unroll") for (int i = 0; i < kOctet; ++i)
+#define WRNNT_EACH_COLUMN(i) WRNNT_UNROLL for (int i = 0; i < kOctet; ++i)
 
 template <typename Real>
 WRNNT_INLINE Real sigmoid(Real x) {

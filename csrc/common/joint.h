@@ -126,18 +126,18 @@ WRNNT_INLINE void scatter_frame(const wrnnt_batch& batch, const wrnnt_joint& joi
     int cells[kAhead];
     Octet<Stored> incoming[kAhead];
     Octet<Real> outputs[kAhead];
-#pragma unroll
+    WRNNT_UNROLL
     for (int k = 0; k < kAhead; ++k) {
       const int row = lesser(first + k, end - 1);
       cells[k] = joint.cells[row];
       incoming[k] = octet_at<Stored>(joint, joint.hidden, row, octet);
     }
-#pragma unroll
+    WRNNT_UNROLL
     for (int k = 0; k < kAhead; ++k) {
       const int predictor_row = n * joint.positions + (cells[k] - first_cell);
       outputs[k] = encoder + state_at<Stored>(joint, joint.predictor, predictor_row, octet);
     }
-#pragma unroll
+    WRNNT_UNROLL
     for (int k = 0; k < kAhead; ++k) {
       if (first + k >= end) break;
       Octet<Real> gradient = widen(incoming[k]);
@@ -169,20 +169,20 @@ WRNNT_INLINE void scatter_position(const wrnnt_batch& batch, const wrnnt_joint& 
   Octet<Real> sum = {};
   for (int first = begin; first < end; first += kAhead) {
     int rows[kAhead];
-#pragma unroll
+    WRNNT_UNROLL
     for (int k = 0; k < kAhead; ++k) {
       const int* rank = ranks + lesser(first + k, end - 1) * width;
       const int before = rank[0], after = rank[1];
       rows[k] = first + k < end && after > before ? before - joint.first : -1;
     }
     Octet<Stored> loaded[kAhead] = {};
-#pragma unroll
+    WRNNT_UNROLL
     for (int k = 0; k < kAhead; ++k) {
       if (within(rows[k], joint.rows)) {
         loaded[k] = octet_at<Stored>(joint, joint.hidden, rows[k], octet);
       }
     }
-#pragma unroll
+    WRNNT_UNROLL
     for (int k = 0; k < kAhead; ++k) sum = sum + widen(loaded[k]);
   }
   Octet<Real>& total = octet_at<Real>(joint, joint.predictor_gradient, line, octet);

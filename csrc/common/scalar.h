@@ -4,9 +4,11 @@
 
 #if defined(__CUDACC__) || defined(__HIPCC__)
 #define WRNNT_INLINE __device__ __forceinline__
+#define WRNNT_UNROLL _Pragma("unroll")
 #else
 // Always inlined, so the linker cannot hand one instruction set's copy to another's caller.
 #define WRNNT_INLINE inline __attribute__((always_inline))
+#define WRNNT_UNROLL
 #endif
 
 #if defined(__CUDACC__) && !defined(__HIPCC__)

@@ -6,6 +6,13 @@
 
 namespace wrnnt {
 
+// The address may be outside the array, so it is never formed as a pointer to an element.
+template <typename Stored>
+WRNNT_INLINE void prefetch(const Stored* from, Offset distance) {
+  const auto address = reinterpret_cast<unsigned long long>(from) + distance * sizeof(Stored);
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
+}
+
 template <typename Stored>
 struct Passes {
   using Real = RealOf<Stored>;

@@ -45,7 +45,11 @@ RowSum<RealOf<Stored>> sum_row(const Stored* row, int columns) {
       counts += scores == base ? splat(Real(1)) : Vector{};
     };
     if (first == 0) add(tail);
-    for (int i = first; i < lesser(first + kRun, whole); i += kWidth) add(load(row + i));
+    for (int i = first; i < lesser(first + kRun, whole); i += kWidth) {
+      // Memory would idle during this pass, so it fetches what the next row's first pass needs.
+      prefetch(row + i, columns);
+      add(load(row + i));
+    }
     Real sum = 0, count = 0;
     for (int i = 0; i < kWidth / 2; ++i) {
       sum += sums[i] + sums[i + kWidth / 2];

@@ -17,7 +17,7 @@ constexpr int kGradientPackets = 4;    // loads that a thread has in flight
 // Writes `packets` packets. `column` is the first one's; a packet touches at most two rows.
 template <typename Stored, int kSize>
 WRNNT_INLINE void stream_span(const Stored* scores, Stored* gradient, int packets, unsigned column,
-                              unsigned columns, const RowGradient<RealOf<Stored>>* rows) {
+                              unsigned columns, const CellGradient<RealOf<Stored>>* cells) {
   using Real = RealOf<Stored>;
   using Moved = Packet<Stored, kSize>;
   const unsigned start = column + threadIdx.x * kSize, step = kGradientThreads * kSize;
@@ -35,7 +35,7 @@ WRNNT_INLINE void stream_span(const Stored* scores, Stored* gradient, int packet
       read[k] = false;
       if (packet < packets) {
         const unsigned last_row = cursor.row + (columns - cursor.column < kSize);
-        read[k] = (rows[cursor.row].factor != 0) | (rows[last_row].factor != 0);
+        read[k] = (cells[cursor.row].row.factor != 0) | (cells[last_row].row.factor != 0);
       }
       loaded[k] = Moved();
       if (read[k]) loaded[k] = reinterpret_cast<const Moved*>(scores)[packet];
@@ -46,8 +46,8 @@ WRNNT_INLINE void stream_span(const Stored* scores, Stored* gradient, int packet
       const int packet = first + k * kGradientThreads;
       if (packet >= packets) break;
       const unsigned in_row = columns - cursors[k].column;
-      const RowGradient<Real> row = rows[cursors[k].row];
-      const RowGradient<Real> following = rows[cursors[k].row + (in_row < kSize)];
+      const RowGradient<Real> row = cells[cursors[k].row].row;
+      const RowGradient<Real> following = cells[cursors[k].row + (in_row < kSize)].row;
       Moved result;
       if (read[k]) {
 #pragma unroll
@@ -71,7 +71,7 @@ template <typename Stored, int kSize>
 __global__ void __launch_bounds__(kGradientThreads)
     gradient_kernel(wrnnt_batch batch, wrnnt_tile tile, int span) {
   using Real = RealOf<Stored>;
-  __shared__ RowGradient<Real> rows[kGradientThreads];
+  __shared__ CellGradient<Real> cells[kGradientThreads];
   const Offset begin = Offset(blockIdx.x) * span;
   const int size = int(lesser(Offset(span), Offset(tile.rows) * tile.columns - begin));
   const Offset first_row = begin / tile.columns;
@@ -79,38 +79,41 @@ __global__ void __launch_bounds__(kGradientThreads)
   const Stored* scores = static_cast<const Stored*>(tile.scores) + begin;
   Stored* gradient = static_cast<Stored*>(tile.gradient) + begin;
 
-  // Where this thread's arc elements are in the span, if they are, and their values.
+  // Where this thread's arc elements are in the span, if they are. Their scores are loaded now,
+  // before they can be overwritten, but nothing waits for them until the end.
   int blank_at = -1, label_at = -1;
-  Real blank_value = 0, label_value = 0;
+  Stored on_blank = {}, on_label = {};
   const Offset row_at = Offset(threadIdx.x) * tile.columns - column;
   if (row_at < size) {
     const CellGradient<Real> cell =
         cell_gradient<Real>(batch, tile, locate(batch, tile, int(first_row) + threadIdx.x));
-    rows[threadIdx.x] = cell.row;
-    const auto place = [&](int arc_column, Real own, Real other, int& at, Real& value) {
-      if (row_at + arc_column < 0 || row_at + arc_column >= size) return;
+    cells[threadIdx.x] = cell;
+    const auto find = [&](int arc_column, int& at, Stored& score) {
+      if (!cell.has_arcs || row_at + arc_column < 0 || row_at + arc_column >= size) return;
       at = int(row_at + arc_column);
-      value = arc_gradient(batch, cell, batch.from_logits ? widen(scores[at]) : 0, own, other);
+      if (batch.from_logits) score = scores[at];
     };
-    const Occupancy<Real> arcs = cell.occupancy;
-    if (cell.has_arcs) place(batch.blank, arcs.blank, arcs.label, blank_at, blank_value);
-    if (cell.has_arcs && cell.label != kNoLabel) {
-      place(cell.label, arcs.label, arcs.blank, label_at, label_value);
-    }
+    find(batch.blank, blank_at, on_blank);
+    if (cell.label != kNoLabel) find(cell.label, label_at, on_label);
   }
   __syncthreads();
 
-  stream_span<Stored, kSize>(scores, gradient, size / kSize, column, tile.columns, rows);
+  stream_span<Stored, kSize>(scores, gradient, size / kSize, column, tile.columns, cells);
   // Only the tile's very end can be short of a packet.
   const int odd = size / kSize * kSize + threadIdx.x;
   if (odd < size) {
-    const RowGradient<Real> row = rows[(unsigned(column) + odd) / tile.columns];
+    const RowGradient<Real> row = cells[(unsigned(column) + odd) / tile.columns].row;
     gradient[odd] = narrow<Stored>(element_gradient(row, row.factor != 0 ? widen(scores[odd]) : 0));
   }
   __syncthreads();
 
-  if (blank_at >= 0) gradient[blank_at] = narrow<Stored>(blank_value);
-  if (label_at >= 0) gradient[label_at] = narrow<Stored>(label_value);
+  if (blank_at < 0 && label_at < 0) return;
+  const CellGradient<Real> cell = cells[threadIdx.x];
+  const auto put = [&](int at, Stored score, Real own, Real other) {
+    if (at >= 0) gradient[at] = narrow<Stored>(arc_gradient(batch, cell, widen(score), own, other));
+  };
+  put(blank_at, on_blank, cell.occupancy.blank, cell.occupancy.label);
+  put(label_at, on_label, cell.occupancy.label, cell.occupancy.blank);
 }
 
 }  // namespace wrnnt

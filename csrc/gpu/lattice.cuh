@@ -38,12 +38,14 @@ struct Sweep {
     return slot_of(lattice, kForward ? time : steps(lattice) - 1 - time, column_at(place));
   }
 
-  // The slot one time later, counted from first_slot. Of the two candidates, the wrong one is
-  // always the larger as an unsigned number.
+  // The slot one time later.
   WRNNT_INLINE unsigned next(unsigned slot) const {
-    const unsigned size = lattice.rows * lattice.width;
-    const unsigned moved = kForward ? slot + lattice.width : slot - lattice.width;
-    return lesser(moved, kForward ? moved - size : moved + size);
+    const unsigned to_last_row = (lattice.rows - 1) * lattice.width;
+    if (kForward) {
+      return slot + (slot < lattice.first_slot + to_last_row ? lattice.width : 0 - to_last_row);
+    }
+    return slot -
+           (slot >= unsigned(lattice.first_slot + lattice.width) ? lattice.width : 0 - to_last_row);
   }
 
   // What `place`, the last of a finished strip, hands on at `time`.
@@ -72,10 +74,7 @@ struct Sweep {
     const int warp_chunks = warp_last < place - lane ? 0 : last_chunk(warp_last) - warp_begin + 1;
 
     const int own_rows = place < lattice.width ? lattice.rows : 0;
-    const Arcs<Real>* arcs = state.arcs + lattice.first_slot;
-    Weight<Real>* reaching = state.reaching + lattice.first_slot;
-    Shares<Real>* onward = state.onward + lattice.first_slot;
-    unsigned fetch_slot = own_rows ? slot_at(warp_begin * kChunk, place) - lattice.first_slot : 0;
+    unsigned fetch_slot = own_rows ? slot_at(warp_begin * kChunk, place) : 0;
     unsigned slot = fetch_slot;
 
     // Where a column has no slot, its value passes through unchanged.
@@ -84,7 +83,7 @@ struct Sweep {
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) {
         coming[i] = {unit<Real>(), absent<Real>()};
-        if (within(chunk * kChunk + i - lag * place, own_rows)) coming[i] = arcs[fetch_slot];
+        if (within(chunk * kChunk + i - lag * place, own_rows)) coming[i] = state.arcs[fetch_slot];
         fetch_slot = next(fetch_slot);
       }
     };
@@ -121,8 +120,8 @@ struct Sweep {
           if (lane == kWarp - 1) out[i] = handed;
           const Shares<Real> shares = aligned(times(value, current[i].blank),
                                               kForward ? taken : times(taken, current[i].label));
-          if (stored && kForward) reaching[slot] = value;
-          if (stored && !kForward) onward[slot] = shares;
+          if (stored && kForward) state.reaching[slot] = value;
+          if (stored && !kForward) state.onward[slot] = shares;
           value = total(shares);
           peak = greater(peak, value.exponent);
           slot = next(slot);

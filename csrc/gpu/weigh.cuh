@@ -13,82 +13,92 @@ namespace wrnnt {
 constexpr int kWeighThreads = 128;
 constexpr int kWeighPackets = 4;  // loads that a lane has in flight
 
-// A one-pass RowSum.
+// One instruction, where `greater` takes two. It ignores NaN.
+WRNNT_INLINE float larger_number(float a, float b) { return fmaxf(a, b); }
+WRNNT_INLINE double larger_number(double a, double b) { return fmax(a, b); }
+
+// A one-pass RowSum. Scores equal to the maximum so far are counted, and the others summed.
 template <typename Real>
 struct RunningSum {
   Real maximum;
+  Real holders;
   double rest;  // touched once for many scores, so its width costs little on any card
 
-  // Each score plays the maximum so far. All but one lose exactly once, and are summed then.
-  template <int kCount>
-  WRNNT_INLINE void add(Real (&scores)[kCount]) {
+  // Adds the first `count` packets. The others must repeat one of those.
+  template <typename Stored, int kSize, int kPackets>
+  WRNNT_INLINE void add(const Packet<Stored, kSize> (&packets)[kPackets], int count) {
     const Real previous = maximum;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const bool wins = scores[i] > maximum;
-      const Real loser = wins ? maximum : scores[i];
-      maximum = wins ? scores[i] : maximum;
-      scores[i] = loser;
+    for (int i = 0; i < kPackets * kSize; ++i) {
+      maximum = larger_number(maximum, widen(packets[i / kSize].at[i % kSize]));
     }
     const Real base = maximum == -infinity<Real>() ? 0 : maximum;
-    Real sum = 0;
+    const Real rescale = exponential(previous - base);
+    Real sum = previous == maximum ? 0 : holders * rescale;
+    if (previous != maximum) holders = 0;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) sum += exponential(scores[i] - base);
-    rest = rest * exponential(previous - base) + sum;
+    for (int k = 0; k < kPackets; ++k) {
+      if (k >= count) break;
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) {
+        const Real below = widen(packets[k].at[i]) - base, term = exponential(below);
+        if (below == 0) {
+          holders += 1;
+        } else {
+          sum += term;
+        }
+      }
+    }
+    rest = rest * rescale + sum;
   }
 };
 
 // One lane's part of a row. The row's aligned middle comes in packets and its two edges one by
 // one, so any length and alignment get full-width loads and nothing outside the row is read.
 template <typename Stored>
-WRNNT_INLINE RowSum<RealOf<Stored>> sum_part(const Stored* row, int columns, int member,
-                                             int group) {
+WRNNT_INLINE RunningSum<RealOf<Stored>> sum_part(const Stored* row, int columns, int member,
+                                                 int group_bits) {
   using Real = RealOf<Stored>;
   constexpr int kSize = Packet<Stored>::kSize;
+  const int group = 1 << group_bits;
   const int misalignment = int(reinterpret_cast<unsigned long long>(row) % 16 / sizeof(Stored));
   const int head = lesser((kSize - misalignment) % kSize, columns);
   const int packets = unsigned(columns - head) / kSize;
   const int edges = columns - packets * kSize;
-  const auto edge = [&](int i) { return widen(row[i < head ? i : i + packets * kSize]); };
+  const auto edge = [&](int i) { return row[i < head ? i : i + packets * kSize]; };
 
-  RunningSum<Real> sum = {member < edges ? edge(member) : -infinity<Real>(), 0};
+  RunningSum<Real> sum = {member < edges ? widen(edge(member)) : -infinity<Real>(), 1, 0};
+#pragma unroll 1
   for (int first = member; first < packets; first += kWeighPackets * group) {
     const Packet<Stored>* middle = reinterpret_cast<const Packet<Stored>*>(row + head);
+    const int count = ((packets - 1 - first) >> group_bits) + 1;
     Packet<Stored> loaded[kWeighPackets];
 #pragma unroll
-    for (int k = 0; k < kWeighPackets; ++k) {
-      loaded[k] = middle[lesser(first + k * group, packets - 1)];
-    }
-#pragma unroll
-    for (int k = 0; k < kWeighPackets; k += 2) {
-      Real scores[2 * kSize];
-#pragma unroll
-      for (int i = 0; i < 2 * kSize; ++i) {
-        const int packet = k + i / kSize;
-        const bool inside = first + packet * group < packets;
-        scores[i] = inside ? widen(loaded[packet].at[i % kSize]) : -infinity<Real>();
-      }
-      sum.add(scores);
-    }
+    for (int k = 0; k < kWeighPackets; ++k)
+      loaded[k] = middle[k < count ? first + k * group : first];
+    sum.add(loaded, count);
   }
+#pragma unroll 1
   for (int i = member + group; i < edges; i += group) {
-    Real score[1] = {edge(i)};
-    sum.add(score);
+    const Packet<Stored, 1> single[1] = {{{edge(i)}}};
+    sum.add(single, 1);
   }
-  return {sum.maximum, Real(sum.rest)};
+  return sum;
 }
 
 // Joins the parts of each group. The whole warp must call it.
 template <typename Real>
-WRNNT_INLINE RowSum<Real> join_parts(RowSum<Real> part, int lane, int group) {
+WRNNT_INLINE RowSum<Real> join_parts(RunningSum<Real> part, int lane, int group) {
   Real maximum = part.maximum;
   for (int distance = 1; distance < group; distance *= 2) {
-    maximum = greater(maximum, shuffle(maximum, lane ^ distance));
+    maximum = larger_number(maximum, shuffle(maximum, lane ^ distance));
   }
   // A NaN anywhere ends up in `rest`.
-  const bool holds = part.maximum == maximum;
-  Real rest = holds ? part.rest : (1 + part.rest) * exponential(part.maximum - maximum);
-  int holders = holds;
+  Real rest = Real(part.rest), holders = part.holders;
+  if (part.maximum != maximum) {
+    rest = (rest + holders) * exponential(part.maximum - maximum);
+    holders = 0;
+  }
   for (int distance = 1; distance < group; distance *= 2) {
     rest += shuffle(rest, lane ^ distance);
     holders += shuffle(holders, lane ^ distance);
@@ -114,10 +124,16 @@ __global__ void __launch_bounds__(kWeighThreads)
     if (cell.live) label = label_at(batch, utterances_of(batch)[cell.utterance], cell.position);
   }
 
-  ArcScores<Real> scores = {};
+  // Left as they are stored, so that nothing waits for their loads until the end.
+  Stored on_blank = {}, on_label = {};
+  const auto load_arcs = [&] {
+    const Stored* row = rows + Offset(lane) * tile.columns;
+    on_blank = row[batch.blank];
+    if (label != kNoLabel) on_label = row[label];
+  };
   RowSum<Real> sum = {};
   if (!batch.from_logits) {
-    if (cell.live) scores = arc_scores(rows + Offset(lane) * tile.columns, batch.blank, label);
+    if (cell.live) load_arcs();
   } else {
     const int group = 1 << group_bits, groups = kWarp >> group_bits;
     for (int first = 0; first < warp_rows; first += groups) {
@@ -125,18 +141,23 @@ __global__ void __launch_bounds__(kWeighThreads)
       const bool live = shuffle(int(cell.live), row);
       if (groups == 1 && !live) continue;
       const bool mine = cell.live && within(lane - first, groups);
-      RowSum<Real> part = {};
+      // Now, while the row passes through the cache.
+      if (mine) load_arcs();
+      RunningSum<Real> part = {};
       if (live) {
-        part = sum_part(rows + Offset(row) * tile.columns, tile.columns, lane & (group - 1), group);
+        const Stored* start = rows + Offset(row) * tile.columns;
+        part = sum_part(start, tile.columns, lane & (group - 1), group_bits);
       }
-      // Now, while the row is in cache.
-      if (mine) scores = arc_scores(rows + Offset(lane) * tile.columns, batch.blank, label);
-      part = join_parts(part, lane, group);
-      const int source = ((lane - first) & (groups - 1)) << group_bits;
-      part = {shuffle(part.maximum, source), shuffle(part.rest, source)};
-      if (mine) sum = part;
+      RowSum<Real> joined = join_parts(part, lane, group);
+      if (groups > 1) {
+        const int source = ((lane - first) & (groups - 1)) << group_bits;
+        joined = {shuffle(joined.maximum, source), shuffle(joined.rest, source)};
+      }
+      if (mine) sum = joined;
     }
   }
+  const ArcScores<Real> scores = {widen(on_blank),
+                                  label == kNoLabel ? -infinity<Real>() : widen(on_label)};
   if (cell.live) weigh_cell(batch, cell, scores, sum);
 }
 

@@ -34,7 +34,7 @@ def _pipeline(session: nox.Session, *arguments: str) -> None:
         extra = ["container"] if getattr(options, "container", False) else []
         python = python_with("toolchain", "release", *extra)
     except BuildError as error:
-        session.error(str(error))
+        session.error(str(error).rstrip("."))  # nox adds its own
     session.run(python, "-m", "pipeline", *arguments, external=True)
 
 

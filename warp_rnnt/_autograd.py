@@ -34,7 +34,7 @@ def final(gradient: Tensor, *sources: Tensor | None) -> Tensor:
     torch's once_differentiable gives silent zeros when the incoming gradient is a constant.
     """
     if torch.is_grad_enabled():
-        gradient = _Final.apply(gradient, *sources)
+        gradient = _Final.apply(gradient, *sources)  # type: ignore[no-untyped-call]
     return gradient
 
 

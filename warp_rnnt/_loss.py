@@ -34,10 +34,10 @@ def transducer_costs(
     costs: Tensor
     if _ops.is_traced(scores):
         costs = _ops.forward_op(scores, for_gradient, *indices, *options)[0]
-        return costs
-    batch = _passes.describe(scores, *indices, options, for_gradient)
-    # Through the Function even without a gradient, so that forward-mode AD is refused, not lost.
-    costs = TransducerCosts.apply(scores, batch)
+    else:
+        # Through the Function even without a gradient, so that forward-mode AD is refused.
+        batch = _passes.describe(scores, *indices, options, for_gradient)
+        costs = TransducerCosts.apply(scores, batch)  # type: ignore[no-untyped-call]
     return costs
 
 

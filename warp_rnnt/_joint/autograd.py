@@ -118,5 +118,5 @@ def joint_costs(inputs: Inputs, settings: Settings) -> Tensor:
     if _ops.is_traced(inputs.encoder):
         costs = forward_op(*inputs, *settings)[0]
     else:
-        costs = _JointCosts.apply(*inputs, settings)
+        costs = _JointCosts.apply(*inputs, settings)  # type: ignore[no-untyped-call]
     return costs

@@ -12,6 +12,7 @@ import importlib
 import json
 import pkgutil
 import shlex
+import signal
 import sys
 import tempfile
 import time
@@ -46,7 +47,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     add("--warm-cache", action="store_true", help="do not flush the GPU's cache between calls")
     add("--kernels", action="store_true", help="list our slowest kernels under each table")
-    add("--limit", type=float, metavar="S", help="seconds per result; default 10, on a CPU 300")
+    add("--limit", type=float, metavar="S", help="seconds per result; default 10, on a CPU 600")
     add("--json", type=Path, metavar="FILE", help="also write all results here, row by row")
     arguments = parser.parse_args()
     arguments.device = arguments.device or ("cuda" if torch.cuda.device_count() else "cpu")
@@ -56,7 +57,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--shrink must be at least 1")
     on_gpu = arguments.device == "cuda"
     arguments.suites = arguments.suites or ["loss" if on_gpu else "cpu"]
-    arguments.limit = arguments.limit or (10 if on_gpu else 300)
+    arguments.limit = arguments.limit or (10 if on_gpu else 600)
     return arguments
 
 
@@ -162,6 +163,8 @@ def run_cases(session: Session, cases: list[Case], run: report.Row, output: Path
 
 def main() -> int:
     arguments = parse_arguments()
+    # Unwind, so that no worker is left holding the device.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
     settings = Settings(**{f.name: vars(arguments)[f.name] for f in dataclasses.fields(Settings)})
     cases = choose_cases(arguments, settings)
     entered = {entrant.library for case in cases for entrant in case.entrants}

@@ -4,6 +4,7 @@ import contextlib
 import math
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -96,7 +97,9 @@ def test_activation_checkpointing(device, options):
 
     scores = batch.scores.clone().requires_grad_()
     costs = checkpoint(costs_of, scores, **options)
-    costs.sum().backward()
+    # In torch 1.6, another test's error inside autograd.grad bars its thread from checkpointing.
+    with ThreadPoolExecutor(1) as fresh:
+        fresh.submit(costs.sum().backward).result()
     assert len(calls) == 2
     for pair in zip((costs, scores.grad), step(batch, from_logits=True)):
         assert_same_bits(*pair)

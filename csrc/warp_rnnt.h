@@ -9,6 +9,9 @@
 #define WRNNT_ABI_VERSION 1
 
 enum { WRNNT_FLOAT16, WRNNT_BFLOAT16, WRNNT_FLOAT32, WRNNT_FLOAT64 };
+// Where a label arc leads from (t, u): to (t, u + 1); to (t + 1, u + 1); or there by way of the
+// blank of (t, u + 1).
+enum { WRNNT_REGULAR, WRNNT_MODIFIED, WRNNT_CONSTRAINED };
 
 // Positive statuses are the GPU runtime's own.
 enum { WRNNT_OK = 0, WRNNT_BAD_DTYPE = -1 };
@@ -50,6 +53,13 @@ typedef struct wrnnt_batch {
   char int64_labels;
   char int64_frames_lengths;
   char int64_labels_lengths;
+
+  // Zero, but for the batches of warp_rnnt_pruned.h.
+  char cropped;  // utterances are regions of the padded grid, and stage 1 writes arcs by cell
+  char rnnt_type;
+  char ring;                // lattices are kRing
+  char no_final_blank;      // `frames` counts one more frame, which has no scores
+  const long long* ranges;  // (utterances, frames, width): the label position of each cell
 } wrnnt_batch;
 
 // Contiguous rows of scores: those of the listed cells, or else of the cells from `first` on.

@@ -31,8 +31,10 @@ WRNNT_INLINE void weigh_cell(const wrnnt_batch& batch, const Cell& cell, ArcScor
   const double scale = 1 / (1.0 + sum.rest);
   const bool sound = holdable(blank) && holdable(label) && scale > 0 && base < infinity<double>();
   if (!sound) utterance.lattice.poisoned = 1;
-  state.arcs[slot_of(utterance, cell)] = {from_log<Real>(blank, scale),
-                                          from_log<Real>(label, scale)};
+  const int at = batch.cropped
+                     ? cell.index
+                     : slot_of(utterance.lattice, cell.frame + cell.position, cell.position);
+  state.arcs[at] = {from_log<Real>(blank, scale), from_log<Real>(label, scale)};
   if (batch.from_logits && batch.for_gradient) state.sums[cell.index] = sum;
 }
 
@@ -61,13 +63,24 @@ struct CellGradient {
   bool has_arcs;  // whether the blank's element, and the label's if any, need arc_gradient
 };
 
-// With FastEmit's scale on the label. For a live cell.
+// Of the two arcs that leave a live cell.
+template <typename Real>
+WRNNT_INLINE Occupancy<Real> arc_occupancy(const wrnnt_batch& batch, int n, int frame,
+                                           int position) {
+  const State<Real> state = state_of<Real>(batch);
+  const Lattice& lattice = state.utterances[n].lattice;
+  const int slot = slot_of(batch, lattice, frame, position);
+  return occupancy(lattice, state.reaching[slot], state.onward[slot]);
+}
+
+// How much paths use each of a live cell's two scores, with FastEmit's scale on the label.
 template <typename Real>
 WRNNT_INLINE Occupancy<Real> cell_occupancy(const wrnnt_batch& batch, const Cell& cell) {
-  const State<Real> state = state_of<Real>(batch);
-  const Utterance& utterance = state.utterances[cell.utterance];
-  const int slot = slot_of(utterance, cell);
-  Occupancy<Real> arcs = occupancy(utterance.lattice, state.reaching[slot], state.onward[slot]);
+  Occupancy<Real> arcs = arc_occupancy<Real>(batch, cell.utterance, cell.frame, cell.position);
+  if (batch.rnnt_type == WRNNT_CONSTRAINED &&
+      cell.position > greater(band_start(batch, cell.utterance, cell.frame), 0)) {
+    arcs.blank += arc_occupancy<Real>(batch, cell.utterance, cell.frame, cell.position - 1).label;
+  }
   arcs.label *= Real(1 + batch.fastemit_lambda);
   return arcs;
 }

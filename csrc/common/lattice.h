@@ -33,7 +33,7 @@ struct Occupancy {
   Real label;
 };
 
-struct alignas(16) Lattice {
+struct Lattice {
   int first_slot;
   int rows;  // 0 if there is nothing to sweep
   int width;

@@ -86,6 +86,14 @@ struct Cell {
   bool live;
 };
 
+// The position of the first cell of a cropped utterance's live frame. It may be negative.
+WRNNT_INLINE int band_start(const wrnnt_batch& batch, int n, int frame) {
+  const Utterance& utterance = utterances_of(batch)[n];
+  const int cell = (n * batch.frames + utterance.begin_frame + frame) * batch.width;
+  const Offset start = batch.ranges ? batch.ranges[cell] : 0;
+  return int(lesser(greater(start, 0LL), Offset(batch.max_labels))) - utterance.begin_position;
+}
+
 WRNNT_INLINE Cell locate(const wrnnt_batch& batch, int index) {
   const Utterance* utterances = utterances_of(batch);
   unsigned n = 0, offset, width;
@@ -103,7 +111,10 @@ WRNNT_INLINE Cell locate(const wrnnt_batch& batch, int index) {
     offset = index - n * batch.frames * width;
   }
   Cell cell = {index, int(n), int(offset / width), int(offset % width), false};
-  cell.live = cell.frame < utterances[n].frames && cell.position <= utterances[n].labels;
+  if (batch.cropped) cell.frame -= utterances[n].begin_frame;
+  if (!within(cell.frame, utterances[n].frames)) return cell;
+  if (batch.cropped) cell.position += unsigned(band_start(batch, n, cell.frame));
+  cell.live = within(cell.position, utterances[n].labels + 1);
   return cell;
 }
 
@@ -112,8 +123,11 @@ WRNNT_INLINE Cell locate(const wrnnt_batch& batch, const wrnnt_tile& tile, int r
 }
 
 // For a live cell.
-WRNNT_INLINE int slot_of(const Utterance& utterance, const Cell& cell) {
-  return slot_of(utterance.lattice, cell.frame + cell.position, cell.position);
+WRNNT_INLINE int slot_of(const wrnnt_batch& batch, const Lattice& lattice, int frame,
+                         int position) {
+  const int step = batch.rnnt_type == WRNNT_REGULAR ? frame + position : frame;
+  if (batch.ring) position = unsigned(position) % unsigned(lattice.width);
+  return slot_of(lattice, step, position);
 }
 
 }  // namespace wrnnt

@@ -17,6 +17,9 @@ struct alignas(16) Utterance {
   int frames;  // 0 if the lengths are bad
   int labels;
   Lattice lattice;
+  // Where a cropped utterance begins in the padded grid. Its cells are counted from there.
+  int begin_frame;
+  int begin_position;
 };
 
 // A row's softmax is exp(x - maximum) / (1 + rest). Keeping the maximum's own term out of the sum

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from ctypes import c_bool, c_double, c_int, c_longlong, c_void_p
+from ctypes import c_bool, c_byte, c_double, c_int, c_longlong, c_void_p
 
 import torch
 
@@ -22,6 +22,8 @@ class CBatch(ctypes.Structure):
         *fields(c_int, "vocabulary blank"),
         *fields(c_bool, "packed flat_labels gathered from_logits allow_blank_label zero_infinity"),
         *fields(c_bool, "for_gradient int64_labels int64_frames_lengths int64_labels_lengths"),
+        *fields(c_byte, "cropped rnnt_type ring no_final_blank"),
+        *fields(c_void_p, "ranges"),
     )
 
 

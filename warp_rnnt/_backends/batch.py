@@ -46,6 +46,11 @@ def real_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def negligible_share(dtype: torch.dtype) -> float:
+    """Batch.negligible for logits of this dtype: 1/64 of the arithmetic's rounding error."""
+    return 2.0**-59 if dtype == torch.float64 else 2.0**-30
+
+
 def new_state(batch: Batch) -> Tensor:
     """Memory that carries a batch from forward to backward. csrc/common/state.h lays it out."""
     per_cell = (8 if batch.options.from_logits else 6) if batch.for_gradient else 2

@@ -35,12 +35,16 @@ def chunks(rows: int, columns: int) -> Iterator[slice]:
     return (slice(first, min(first + step, rows)) for first in range(0, rows, step))
 
 
+def float64_home(device: torch.device) -> torch.device:
+    return device if device.type in ("cpu", "cuda") else torch.device("cpu")
+
+
 class PortableStages(Stages):
     def __init__(self, batch: Batch, state: Tensor) -> None:
         self.batch = batch
         self.options = batch.options
         self.state = state
-        self.home = state.device if state.device.type in ("cpu", "cuda") else torch.device("cpu")
+        self.home = float64_home(state.device)
         self.blank = max(batch.options.blank, 0)
 
         frames = batch.frames_lengths.to(self.home).long().clamp(0, 2**31)

@@ -1,0 +1,1 @@
+"""Tests of warp_rnnt.compat.fast_rnnt."""

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
 from ._arguments import is_capturing
 from ._backends import backend_for
-from ._backends.batch import MAX_INDEX, Batch, Options, Stages
+from ._backends.batch import MAX_INDEX, Batch, Options, Stages, negligible_share
 from ._faults import describe_fault
 
 
@@ -26,8 +25,6 @@ def describe(
         width = 2 * labels.shape[0] // max(frames_lengths.shape[0], 1) + 1
     else:
         cells, frames, width = shape[0] * shape[1] * shape[2], shape[1], shape[2]
-    # 1/64 of the arithmetic's rounding error. Skipping saves nothing where rows are not read.
-    negligible = (2.0**-59 if dtype == torch.float64 else 2.0**-30) if options.from_logits else 0.0
     return Batch(
         labels,
         frames_lengths,
@@ -39,7 +36,8 @@ def describe(
         width,
         shape[-1],
         for_gradient,
-        negligible,
+        # Skipping saves nothing where rows are not read.
+        negligible_share(dtype) if options.from_logits else 0.0,
     )
 
 

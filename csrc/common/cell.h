@@ -102,6 +102,8 @@ WRNNT_INLINE CellGradient<Real> cell_gradient(const wrnnt_batch& batch, const wr
     result.row.incoming = not_a_number<Real>();
     return result;
   }
+  // Loaded before it is known to be needed, so that the loads overlap.
+  const RowSum<Real> sum = batch.from_logits ? state.sums[cell.index] : RowSum<Real>{};
   Occupancy<Real> arcs = cell_occupancy<Real>(batch, cell);
   if (is_negligible(utterance.lattice, arcs)) return result;
 
@@ -116,7 +118,6 @@ WRNNT_INLINE CellGradient<Real> cell_gradient(const wrnnt_batch& batch, const wr
   result.row.incoming =
       static_cast<const Real*>(tile.incoming)[cell.utterance * tile.incoming_stride];
   if (batch.from_logits) {
-    const RowSum<Real> sum = state.sums[cell.index];
     result.rest = sum.rest;
     result.row.maximum = sum.maximum;
     result.row.factor = (arcs.blank + arcs.label) / (1 + sum.rest);

@@ -17,7 +17,7 @@ pytestmark = [
     pytest.mark.skipif(not shutil.which("g++"), reason="needs g++ and its sanitizers"),
     pytest.mark.skipif(not libraries.CSRC.is_dir(), reason="needs the C++ source"),
 ]
-SUITES = [libraries.HERE.parent / name for name in ("loss", "joint")]
+SUITES = [libraries.HERE.parent / name for name in ("loss", "joint", "pruned")]
 
 
 def python(*arguments, lanes=32):

@@ -148,7 +148,7 @@ def test_second_derivative_is_an_error(device):
     loss = warp_rnnt.joint_rnnt_loss(*problem).sum()
     (gradient,) = torch.autograd.grad(loss, problem.encoder, create_graph=True)
     with pytest.raises(RuntimeError, match="second derivative"):
-        torch.autograd.grad(gradient.sum() + problem.weight.sum(), problem.weight)
+        (gradient.sum() + problem.weight.sum()).backward()
 
 
 @pytest.mark.parametrize(

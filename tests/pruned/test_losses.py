@@ -80,6 +80,13 @@ def test_more_positions_than_a_block(device, name):
     assert verify(name, call, device)[0].isfinite().all()
 
 
+@pytest.mark.large
+@pytest.mark.parametrize("name", [SMOOTHED, PRUNED])
+def test_utterances_as_long_as_real_ones(device, name):
+    call = arguments(name, [[0, 0, 101, 437], [0, 0, 40, 200]], vocabulary=500, width=5)
+    verify(name, call, device, relative_only=True)
+
+
 @pytest.mark.parametrize("width", [2, 5, 32, 33])
 @every_type
 def test_band_width(device, width, rnnt_type):
@@ -101,7 +108,7 @@ def test_band_that_misses_the_begin_or_the_end_or_tears(device, rnnt_type, start
     call["ranges"] = torch.tensor([starts])[:, :, None] + torch.arange(2)
     costs, _, gradients = verify(PRUNED, call, device)
     assert costs.isinf().all()
-    assert not gradients["logits"].any()
+    assert (gradients["logits"] == 0).all()
 
 
 @pytest.mark.parametrize("rnnt_type", ["regular", "modified"])

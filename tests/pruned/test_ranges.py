@@ -1,11 +1,12 @@
 """Choosing ranges, pruning, and the whole step that they are part of."""
 
+import gc
 import math
 import warnings
 
 import pytest
 import torch
-from loss.harness import every_dtype
+from loss.harness import every_dtype, on
 from reference import assert_cost, assert_gradient, assert_same_bits, uniform_cost
 
 from warp_rnnt.compat import fast_rnnt
@@ -86,6 +87,30 @@ def test_whole_step(device, rnnt_type):
         assert_cost(*pair, 57)
     assert_gradient(ours["am"].grad.cpu(), am.grad)
     assert_gradient(ours["lm"].grad.cpu(), lm.grad)
+
+
+@pytest.mark.large
+@on("cpu", "gpu")
+def test_a_thousand_steps_keep_their_bits_and_free_their_memory(device):
+    call = calls.on_device(arguments(SMOOTHED), device)
+
+    def gradients():
+        simple, _, pruned = whole_step(**call, s_range=3)
+        return torch.cat(torch.autograd.grad((simple + pruned).sum(), [call["am"], call["lm"]]), 1)
+
+    def in_use():
+        tensors = sum(type(thing) is torch.Tensor for thing in gc.get_objects())
+        return tensors, torch.cuda.memory_allocated() if device.type == "cuda" else 0
+
+    expected = gradients()
+    gc.collect()
+    gc.disable()  # so that a reference cycle shows as a leak
+    try:
+        before = in_use()
+        assert all(torch.equal(gradients(), expected) for _ in range(1000))
+        assert in_use() == before
+    finally:
+        gc.enable()
 
 
 def zeros_step(frames, labels, s_range, device):

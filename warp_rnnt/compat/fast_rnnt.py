@@ -58,7 +58,7 @@ def _sum_paths(
     wanted: list[Occupancies] | None = [] if return_grad else None
     differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in scores)
     problem = problem._replace(for_gradient=differentiable or bool(return_grad), **changes)
-    result = PathSums.apply(problem, wanted, *scores)
+    result = PathSums.apply(problem, wanted, *scores)  # type: ignore[no-untyped-call]
     result = reduce_costs(result, frames_lengths=result, average_frames=False, reduction=reduction)
     return result if wanted is None else (result, wanted[0])
 
@@ -141,8 +141,8 @@ def rnnt_loss_smoothed(
         # Widened first, so that the two parts of its gradient add up before they are rounded.
         lm = lm.to(real_dtype(lm.dtype))
         # A symbol that is -inf in every row would give logsumexp a NaN gradient.
-        log_probs = lm.log_softmax(2).clamp(min=torch.finfo(lm.dtype).min)
-        scores = [am, lm, log_probs.logsumexp((0, 1))]  # a softmax ignores the mean's divisor
+        log_probs = lm.flatten(0, 1).log_softmax(1).clamp(min=torch.finfo(lm.dtype).min)
+        scores = [am, lm, log_probs.logsumexp(0)]  # a softmax ignores the mean's divisor
     scales = {"lm_only_scale": lm_only_scale, "am_only_scale": am_only_scale}
     return _sum_paths(problem, reduction, return_grad, *scores, **scales)
 
@@ -206,7 +206,8 @@ def do_rnnt_pruning(am: Tensor, lm: Tensor, ranges: Tensor) -> tuple[Tensor, Ten
     ranges = as_ranges(ranges, "am", am, 2)
     width = ranges.shape[2]
     problem = Problem(None, None, ranges, count, frames, positions - 1, width, columns, lm.dtype)
-    return am.unsqueeze(2).expand(-1, -1, width, -1), PrunedRows.apply(problem, lm)
+    lm_pruned = PrunedRows.apply(problem, lm)  # type: ignore[no-untyped-call]
+    return am.unsqueeze(2).expand(-1, -1, width, -1), lm_pruned
 
 
 @uncompiled

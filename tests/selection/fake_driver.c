@@ -53,3 +53,12 @@ int cuDeviceGetAttribute(int* value, int attribute, int device) {
   *value = attribute == 75 ? word(device) / 10 : word(device) % 10;
   return attribute == 75 || attribute == 76 ? 0 : 1;
 }
+
+int capture_mode;
+
+int cuThreadExchangeStreamCaptureMode(int* mode) {
+  int before = capture_mode;
+  capture_mode = *mode;
+  *mode = before;
+  return 0;
+}

@@ -15,6 +15,8 @@ from fake_machine import VERSION
 
 import warp_rnnt
 from warp_rnnt import _installed, _loader, _runtime
+from warp_rnnt._cli import doctor, survey, worker
+from warp_rnnt._selection.child import Outcome
 
 GPU = torch.device("cuda", 0)
 
@@ -223,6 +225,40 @@ def test_threads_share_one_load_and_one_warning(fake, pretend):
     assert len(caught) == 1
     assert libraries == [libraries[0], None] * 4
     assert ctypes.c_int.in_dll(libraries[0], "probes").value == 1
+
+
+def test_capture_is_relaxed_while_loading_and_restored_even_on_failure(pretend):
+    pretend(90, cuda="12.1")
+    mode = ctypes.c_int.in_dll(_runtime.loaded("libcuda.so.1"), "capture_mode")
+    with pytest.raises(KeyError, match="2"), _runtime.loading_on(0):
+        raise KeyError(mode.value)
+    assert mode.value == 0
+
+
+def test_the_doctor_reports_what_the_loader_did(fake, pretend, monkeypatch, capsys):
+    def run_worker(*arguments):
+        worker.main(*arguments)
+        lines = filter(None, capsys.readouterr().out.splitlines())
+        return Outcome([json.loads(line) for line in lines], "")
+
+    pretend(90, 37, cuda="12.1")
+    fake.install("cu121")
+    fake.install("cu126")
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: f"card {index}")
+    monkeypatch.setattr(worker, "_try_loss", lambda device: "")
+    monkeypatch.setattr(survey, "run_worker", run_worker)
+    monkeypatch.setattr(doctor, "run_worker", run_worker)
+    assert doctor.run(as_json=False) == 1
+    screen = capsys.readouterr().out
+    for words in (
+        "GPUs       sm_90, sm_37\n",
+        "cu121: chosen, has machine code for sm_90 (cuda:0); has no code for sm_37 (cuda:1)",
+        "cu126: fits, but cu121 is the better match",
+        "cuda:0 (card 0, sm_90): right, by cu121",
+        "cuda:1 (card 1, sm_37): right, by portable",
+        f"warp-rnnt-cu118=={VERSION}",
+    ):
+        assert words in screen
 
 
 def test_devices_that_torch_lacks(pretend):

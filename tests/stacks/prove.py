@@ -83,9 +83,10 @@ def prove(name, dist, pytest_options):
             return run(command, cwd=folder, env={**env, **settings}, live=live)
 
         # The selector runs on this Python as well, though there may be no GPU for it to find.
-        pip = ["-m", "pip", "install", "--no-index", "--no-cache-dir", "--find-links", dist]
+        pip = ["-m", "pip", "install", "--no-index", "--no-cache-dir", "--no-deps"]
         wheels = sorted(dist.glob(f"warp_rnnt*-{VERSION}-*{os.uname().machine}.whl"))
-        python(*pip, *wheels, "warp-rnnt-auto", WARP_RNNT_VARIANT="cpu")
+        python(*pip, "--find-links", dist, *wheels, "warp-rnnt-auto", WARP_RNNT_VARIANT="cpu")
+        python("-m", "pip", "check")
         versions, location = python("-c", DESCRIBE).splitlines()[-2:]
         if not Path(location).is_relative_to(folder):
             raise BuildError(f"warp_rnnt was imported from {location}, not from the new wheel.")

@@ -41,11 +41,11 @@ def transducer_costs(
     return costs
 
 
-def reduce_costs(
-    costs: Tensor, frames_lengths: Tensor, average_frames: bool | None, reduction: str | None
-) -> Tensor:
-    if average_frames:
-        costs = costs / as_indices("frames_lengths", frames_lengths, costs.device)
+def per_frame(costs: Tensor, frames_lengths: Tensor) -> Tensor:
+    return costs / as_indices("frames_lengths", frames_lengths, costs.device)
+
+
+def reduce_costs(costs: Tensor, reduction: str | None) -> Tensor:
     if reduction == "sum":
         return costs.sum()
     if reduction == "mean":
@@ -106,4 +106,4 @@ def rnnt_loss(
         bool(check),
     )
     costs = transducer_costs(log_probs, labels, frames_lengths, labels_lengths, options)
-    return reduce_costs(costs, frames_lengths, average_frames, reduction)
+    return reduce_costs(per_frame(costs, frames_lengths) if average_frames else costs, reduction)

@@ -17,7 +17,7 @@ from .._arguments import (
     check_size,
 )
 from .._backends.joint import ACTIVATIONS
-from .._loss import reduce_costs
+from .._loss import per_frame, reduce_costs
 from .autograd import joint_costs
 from .tiles import Inputs, Settings
 
@@ -149,4 +149,5 @@ def joint_rnnt_loss(
     )
     seed = torch.randint(2**62, (1,), device=device) if dropout > 0 else None
     inputs = Inputs(encoder, predictor, weight, bias, labels, frames_lengths, labels_lengths, seed)
-    return reduce_costs(joint_costs(inputs, settings), frames_lengths, average_frames, reduction)
+    costs = joint_costs(inputs, settings)
+    return reduce_costs(per_frame(costs, frames_lengths) if average_frames else costs, reduction)

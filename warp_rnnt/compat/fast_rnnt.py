@@ -59,7 +59,7 @@ def _sum_paths(
     differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in scores)
     problem = problem._replace(for_gradient=differentiable or bool(return_grad), **changes)
     result = PathSums.apply(problem, wanted, *scores)  # type: ignore[no-untyped-call]
-    result = reduce_costs(result, frames_lengths=result, average_frames=False, reduction=reduction)
+    result = reduce_costs(result, reduction)
     return result if wanted is None else (result, wanted[0])
 
 

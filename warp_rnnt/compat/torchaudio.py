@@ -54,7 +54,7 @@ def rnnt_loss(
         allow_blank_label=True,
     )
     costs = transducer_costs(logits, targets, logit_lengths, target_lengths, options)
-    return reduce_costs(costs, logit_lengths, False, reduction)
+    return reduce_costs(costs, reduction)
 
 
 class RNNTLoss(torch.nn.Module):

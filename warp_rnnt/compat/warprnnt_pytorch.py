@@ -39,7 +39,7 @@ def rnnt_loss(
         allow_blank_label=True,
     )
     costs = transducer_costs(acts, labels, act_lens, label_lens, options)
-    return reduce_costs(costs, act_lens, False, reduction).reshape(-1)
+    return reduce_costs(costs, reduction).reshape(-1)
 
 
 class RNNTLoss(torch.nn.Module):

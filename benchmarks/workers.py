@@ -69,10 +69,10 @@ class Worker:
         return value
 
     def stop(self) -> None:
-        self._pipe.close()
         if self._process.is_alive():
             self._process.kill()
         self._process.join(10)
+        self._pipe.close()
 
 
 def _describe(error: BaseException) -> str:

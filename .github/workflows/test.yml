@@ -18,7 +18,7 @@ jobs:
       contents: read
     steps:
       - name: Install what the checkout and .ci/run start from
-        run: apt-get update && apt-get install --yes --no-install-recommends ca-certificates git python3-venv
+        run: apt-get update && apt-get install --yes --no-install-recommends ca-certificates git python3-dev python3-venv
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
           persist-credentials: false

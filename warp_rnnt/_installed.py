@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import importlib.util
 import os
 import re
 import shlex
@@ -11,6 +10,7 @@ import shutil
 import struct
 import sys
 from dataclasses import dataclass
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Iterator, Sequence
 
@@ -114,10 +114,16 @@ def source_build_note() -> str:
         return ""
 
 
+def has_pip() -> bool:
+    # importlib.util.find_spec("pip") would make setuptools drop its distutils for this process,
+    # after which torch.compile cannot import it.
+    return PathFinder.find_spec("pip") is not None
+
+
 def installer() -> list[str]:
     """The command that installs into this interpreter: its pip, or else uv."""
     uv = shutil.which("uv")
-    if uv and importlib.util.find_spec("pip") is None:
+    if uv and not has_pip():
         return [uv, "pip", "install", "--python", sys.executable]
     return [sys.executable, "-m", "pip", "install"]
 

@@ -9,6 +9,7 @@ import shutil
 import sys
 import tarfile
 import threading
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,6 @@ if sys.version_info < (3, 9):
     pytest.skip("the build pipeline needs Python 3.9", allow_module_level=True)
 archives = pytest.importorskip("pipeline.archives")
 selector = pytest.importorskip("pipeline.selector")
-pip = pytest.importorskip("pip")
 
 
 def write_wheel(folder, name, files, *requirements):
@@ -67,7 +67,10 @@ def installer(request, bare):
         XDG_CACHE_HOME=str(bare.root / "cache"),
     )
     if request.param == "pip":
-        (bare.packages / "pip").symlink_to(Path(pip.__file__).parent)
+        pip = PathFinder.find_spec("pip")  # importing pip would break setuptools in this process
+        if pip is None:
+            pytest.skip("needs pip")
+        (bare.packages / "pip").symlink_to(Path(pip.origin).parent)
         return [bare.python, "-m", "pip", "install"]
     uv = pytest.importorskip("uv").find_uv_bin()
     bare.env["PATH"] = f"{Path(uv).parent}{os.pathsep}{bare.env['PATH']}"
@@ -219,3 +222,13 @@ def test_where_nothing_fits_install_fails_but_select_does_not(bare):
     assert bare.warp_rnnt("install", "--no-index").returncode == 0
     bare.env["WARP_RNNT_VARIANT"] = "gpu"
     assert bare.warp_rnnt("select").returncode == 2
+
+
+def test_working_out_the_command_leaves_setuptools_importable(fake):
+    if PathFinder.find_spec("setuptools") is None:
+        pytest.skip("needs setuptools")
+    fake.write("bin/uv", "").chmod(0o755)
+    fake.env["PATH"] = str(fake.root / "bin")
+    code = "from warp_rnnt._installed import installer; installer(); import setuptools"
+    done = fake.run(fake.python, "-c", code)
+    assert done.returncode == 0, done.stderr

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import importlib.util
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-from .._installed import MATRIX, install_command, shell_line
+from .._installed import MATRIX, has_pip, install_command, shell_line
 from .._selection.choice import OVERRIDE, choose, read_override
 from .._selection.fields import SelectionError
 from .._selection.rules import rank
@@ -36,7 +35,7 @@ def run(installer_options: list[str], dry_run: bool) -> int:
     print(f"\n{shell_line(command)}", flush=True)
     if dry_run:
         return 0
-    if not importlib.util.find_spec("pip") and not shutil.which("uv"):
+    if not has_pip() and not shutil.which("uv"):
         raise SelectionError("found neither pip nor uv; `python -m ensurepip` installs pip")
     status = subprocess.call(command)
     if status:

@@ -57,6 +57,12 @@ def eager(settings: Settings, case: Case, entrant: Entrant, reference: Path) -> 
     return figures
 
 
+def again(settings: Settings, case: Case, entrant: Entrant) -> Figures:
+    step = entrant.prepare(case, case.inputs(torch.device(settings.device)))
+    step()
+    return {"ms": median_ms(settings, step, case.seconds)}
+
+
 def replayed(settings: Settings, case: Case, entrant: Entrant, reference: Path) -> Figures:
     inputs = case.inputs(torch.device(settings.device))
     step = entrant.prepare(case, inputs)

@@ -30,6 +30,9 @@ import torch  # noqa: E402
 from cases import OURS, Case, Settings  # noqa: E402
 from workers import Failure, Worker  # noqa: E402
 
+# Shorter steps vary with the host's scheduling, so each library gets the better of two turns.
+NOISY_MS = 10
+
 
 def parse_arguments() -> argparse.Namespace:
     suites = [module.name for module in pkgutil.iter_modules([str(HERE / "suites")])]
@@ -134,6 +137,12 @@ class Session:
                 worker = self.workers[entrant.library]
                 result = self._ask(worker, measure.eager, case, entrant, self.reference)
                 row["results"][entrant.name] = {"library": entrant.library, **result}
+        for entrant in case.entrants:
+            result = row["results"].get(entrant.name, {})
+            if result.get("ms", NOISY_MS) < NOISY_MS:
+                second = self._ask(self.workers[entrant.library], measure.again, case, entrant)
+                if second.get("ms", 0) < result["ms"]:  # or it failed, which must show
+                    result.update(second)
         if case.graph and self.judge.settings.device == "cuda":
             worker = self.workers[OURS]
             row["graph"] = self._ask(worker, measure.replayed, case, first, self.reference)

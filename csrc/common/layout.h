@@ -94,15 +94,28 @@ WRNNT_INLINE int band_start(const wrnnt_batch& batch, int n, int frame) {
   return int(lesser(greater(start, 0LL), Offset(batch.max_labels))) - utterance.begin_position;
 }
 
+// The last utterance that starts at or before a packed cell.
+WRNNT_INLINE int packed_utterance(const wrnnt_batch& batch, int index) {
+  const Utterance* utterances = utterances_of(batch);
+  // Bucketed batches have utterances of much the same size, so a guess spares most searches.
+  const int last = batch.utterances - 1;
+  int n = lesser(int(float(index) * batch.utterances * reciprocal(float(batch.cells))), last);
+  const int begin = utterances[n].first_cell, end = utterances[lesser(n + 1, last)].first_cell;
+  if (begin <= index && (index < end || n == last)) return n;
+  n = 0;
+  for (int count = batch.utterances; count > 1;) {
+    const int half = count / 2;
+    if (utterances[n + half].first_cell <= index) n += half;
+    count -= half;
+  }
+  return n;
+}
+
 WRNNT_INLINE Cell locate(const wrnnt_batch& batch, int index) {
   const Utterance* utterances = utterances_of(batch);
   unsigned n = 0, offset, width;
   if (batch.packed) {
-    for (int count = batch.utterances; count > 1;) {
-      const int half = count / 2;
-      if (utterances[n + half].first_cell <= index) n += half;
-      count -= half;
-    }
+    n = packed_utterance(batch, index);
     offset = index - utterances[n].first_cell;
     width = utterances[n].labels + 1;
   } else {

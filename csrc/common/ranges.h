@@ -145,7 +145,7 @@ struct SumPrunedRows {
   template <typename Team>
   WRNNT_INLINE void operator()(Offset item, Team team) const {
     constexpr int kOwned = kPruneSpan / Team::kSize;
-    constexpr int kRun = Team::kSize > 1 ? 4 : 1;  // frames whose loads are in flight together
+    constexpr int kRun = Team::kSize > 1 ? 8 : 1;  // frames whose loads are in flight together
     const Offset row = item / spans;
     const int first = int(item % spans) * kPruneSpan + team.lane;
     const int n = int(row / (batch.max_labels + 1)), position = int(row % (batch.max_labels + 1));
@@ -165,18 +165,26 @@ struct SumPrunedRows {
     const int owned = (batch.vocabulary - first + Team::kSize - 1) / Team::kSize;
     const int end = first_to_start_above(position);
     for (int run = first_to_start_above(position - batch.width); run < end; run += kRun) {
+      int cells[kRun];
+      Stored terms[kRun][kOwned];
       WRNNT_UNROLL
       for (int k = 0; k < kRun; ++k) {
         const int cell = first_cell(lesser(run + k, end - 1));
         // Clamped, because the ranges are unchecked during graph capture.
-        const unsigned member =
-            lesser(unsigned(position) - unsigned(batch.ranges[cell]), batch.width - 1u);
-        const Stored* from = incoming + (Offset(cell) + member) * batch.vocabulary;
+        cells[k] = cell + lesser(position - unsigned(batch.ranges[cell]), batch.width - 1u);
+      }
+      WRNNT_UNROLL
+      for (int k = 0; k < kRun; ++k) {
+        const Stored* from = incoming + Offset(cells[k]) * batch.vocabulary;
         WRNNT_UNROLL
         for (int i = 0; i < kOwned; ++i) {
-          const RealOf<Stored> term = i < owned ? widen(from[first + i * Team::kSize]) : 0;
-          if (run + k < end) sums[i] += term;
+          terms[k][i] = i < owned && run + k < end ? from[first + i * Team::kSize] : Stored();
         }
+      }
+      WRNNT_UNROLL
+      for (int k = 0; k < kRun; ++k) {
+        WRNNT_UNROLL
+        for (int i = 0; i < kOwned; ++i) sums[i] += widen(terms[k][i]);
       }
     }
     Stored* to = gradient + row * batch.vocabulary;

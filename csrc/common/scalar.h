@@ -4,10 +4,12 @@
 
 #if defined(__CUDACC__) || defined(__HIPCC__)
 #define WRNNT_INLINE __device__ __forceinline__
+#define WRNNT_ALSO_HOST __host__
 #define WRNNT_UNROLL _Pragma("unroll")
 #else
 // Always inlined, so the linker cannot hand one instruction set's copy to another's caller.
 #define WRNNT_INLINE inline __attribute__((always_inline))
+#define WRNNT_ALSO_HOST
 #define WRNNT_UNROLL
 #endif
 

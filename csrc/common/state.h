@@ -39,12 +39,12 @@ struct State {
   Arcs<Real>* arcs;
 };
 
-WRNNT_INLINE Utterance* utterances_of(const wrnnt_batch& batch) {
+WRNNT_ALSO_HOST WRNNT_INLINE Utterance* utterances_of(const wrnnt_batch& batch) {
   return static_cast<Utterance*>(batch.state);
 }
 
 template <typename Real>
-WRNNT_INLINE State<Real> state_of(const wrnnt_batch& batch) {
+WRNNT_ALSO_HOST WRNNT_INLINE State<Real> state_of(const wrnnt_batch& batch) {
   static_assert(sizeof(Utterance) == 16 * sizeof(float), "see the table above");
   static_assert(sizeof(Shares<Real>) == 4 * sizeof(Real), "see the table above");
   static_assert(sizeof(Weight<Real>) == 2 * sizeof(Real), "see the table above");

@@ -12,7 +12,7 @@
 namespace wrnnt {
 
 constexpr int kGradientThreads = 256;  // and the most rows that a span may touch
-constexpr int kGradientPackets = 4;    // loads that a thread has in flight
+constexpr int kGradientPackets = 2;    // loads that a thread has in flight
 
 // Writes `packets` packets. `column` is the first one's; a packet touches at most two rows.
 template <typename Stored, int kSize>
@@ -83,11 +83,13 @@ __global__ void __launch_bounds__(kGradientThreads)
   // before they can be overwritten, but nothing waits for them until the end.
   int blank_at = -1, label_at = -1;
   Stored on_blank = {}, on_label = {};
+  bool nonzero = false;  // off the arcs
   const Offset row_at = Offset(threadIdx.x) * tile.columns - column;
   if (row_at < size) {
     const CellGradient<Real> cell =
         cell_gradient<Real>(batch, tile, locate(batch, tile, int(first_row) + threadIdx.x));
     cells[threadIdx.x] = cell;
+    nonzero = cell.row.factor != 0 || 0 * cell.row.incoming != 0;
     const auto find = [&](int arc_column, int& at, Stored& score) {
       if (!cell.has_arcs || row_at + arc_column < 0 || row_at + arc_column >= size) return;
       at = int(row_at + arc_column);
@@ -96,9 +98,14 @@ __global__ void __launch_bounds__(kGradientThreads)
     find(batch.blank, blank_at, on_blank);
     if (cell.label != kNoLabel) find(cell.label, label_at, on_label);
   }
-  __syncthreads();
 
-  stream_span<Stored, kSize>(scores, gradient, size / kSize, column, tile.columns, cells);
+  if (__syncthreads_or(nonzero)) {
+    stream_span<Stored, kSize>(scores, gradient, size / kSize, column, tile.columns, cells);
+  } else {
+    for (int packet = threadIdx.x; packet < size / kSize; packet += kGradientThreads) {
+      reinterpret_cast<Packet<Stored, kSize>*>(gradient)[packet] = {};
+    }
+  }
   // Only the tile's very end can be short of a packet.
   const int odd = size / kSize * kSize + threadIdx.x;
   if (odd < size) {

@@ -16,7 +16,7 @@ const char* wrnnt_status_text(int status) {
 int wrnnt_probe(int device) {
   if (const int status = use_device(device)) return status;
   WRNNT_RUNTIME(FuncAttributes) attributes;
-  void (*kernel)(wrnnt_batch) = lattice_kernel<float>;
+  void (*kernel)(wrnnt_batch, State<float>) = lattice_kernel<float>;
   return WRNNT_RUNTIME(FuncGetAttributes)(&attributes, reinterpret_cast<const void*>(kernel));
 }
 
@@ -34,6 +34,7 @@ int wrnnt_sweep(const wrnnt_batch* batch) {
       int(clamped(divide_up(batch->width, kWarp) * kWarp, kWarp, kMaxLatticeThreads));
   const Offset blocks = Offset(batch->utterances) * (batch->for_gradient ? 2 : 1);
   return with_dtype(batch->dtype, [&](auto stored) {
-    return launch(*batch, lattice_kernel<RealOf<decltype(stored)>>, blocks, threads, *batch);
+    using Real = RealOf<decltype(stored)>;
+    return launch(*batch, lattice_kernel<Real>, blocks, threads, *batch, state_of<Real>(*batch));
   });
 }

@@ -59,7 +59,7 @@ struct Sweep {
 
   // Sweeps the strip that starts at `strip`. Returns whether this thread met an overflow.
   WRNNT_INLINE bool sweep_strip(int strip, Relay<Real>& relay) const {
-    const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+    const int lane = threadIdx.x % kWarp, warp = warp_in_block();
     const int place = strip + threadIdx.x;
     const int strip_width = lesser(int(blockDim.x), lattice.width - strip);
     const int lag = skew(lattice);
@@ -69,25 +69,25 @@ struct Sweep {
     const auto last_chunk = [&](int last) { return (lag * last + lattice.rows) / kChunk; };
     const int begin = first_chunk(strip);
     const int end = last_chunk(strip + strip_width - 1) + (strip_width - 1) / kWarp;
-    const int warp_begin = first_chunk(place - lane);
-    const int warp_last = lesser(place - lane + kWarp, lattice.width) - 1;
-    const int warp_chunks = warp_last < place - lane ? 0 : last_chunk(warp_last) - warp_begin + 1;
+    const int warp_first = strip + warp * kWarp, warp_begin = first_chunk(warp_first);
+    const int warp_last = lesser(warp_first + kWarp, lattice.width) - 1;
+    const int warp_chunks = warp_last < warp_first ? 0 : last_chunk(warp_last) - warp_begin + 1;
 
     const int own_rows = place < lattice.width ? lattice.rows : 0;
     unsigned fetch_slot = own_rows ? slot_at(warp_begin * kChunk, place) : 0;
     unsigned slot = fetch_slot;
 
     // Where a column has no slot, its value passes through unchanged.
-    Arcs<Real> coming[kChunk];
-    const auto fetch = [&](int chunk) {
+    const auto fetch = [&](int chunk, Arcs<Real>(&arcs)[kChunk]) {
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) {
-        coming[i] = {unit<Real>(), absent<Real>()};
-        if (within(chunk * kChunk + i - lag * place, own_rows)) coming[i] = state.arcs[fetch_slot];
+        arcs[i] = {unit<Real>(), absent<Real>()};
+        if (within(chunk * kChunk + i - lag * place, own_rows)) arcs[i] = state.arcs[fetch_slot];
         fetch_slot = next(fetch_slot);
       }
     };
-    fetch(warp_begin);
+    Arcs<Real> current[kChunk];
+    fetch(warp_begin, current);
 
     const bool ring = lattice.topology == kRing;
     const int source = lane == 0 ? lattice.width - 1 : lane - 1;
@@ -99,17 +99,17 @@ struct Sweep {
 
     if (feeds) relay.inflow[0][begin & 1][lane] = outflow(begin * kChunk + lane, strip - 1);
     for (int round = begin; round <= end; ++round) {
-      __syncthreads();
       const int chunk = round - warp;
+      const bool busy = within(chunk - warp_begin, warp_chunks);
+      // Before the barrier, which keeps the compiler from moving the loads down to their use.
+      Arcs<Real> coming[kChunk];
+      if (busy) fetch(chunk + 1, coming);
+      __syncthreads();
       Weight<Real> fed = absent<Real>();
       if (feeds && strip > 0) fed = outflow((chunk + 1) * kChunk + lane, strip - 1);
       Weight<Real>* out = relay.inflow[warp + 1][chunk & 1];
 
-      if (within(chunk - warp_begin, warp_chunks)) {
-        Arcs<Real> current[kChunk];
-#pragma unroll
-        for (int i = 0; i < kChunk; ++i) current[i] = coming[i];
-        fetch(chunk + 1);
+      if (busy) {
 #pragma unroll
         for (int i = 0; i < kChunk; ++i) {
           const bool stored = within(chunk * kChunk + i - lag * place, own_rows);
@@ -126,6 +126,8 @@ struct Sweep {
           peak = greater(peak, value.exponent);
           slot = next(slot);
         }
+#pragma unroll
+        for (int i = 0; i < kChunk; ++i) current[i] = coming[i];
       } else if (lane < kChunk) {
         out[lane] = absent<Real>();
       }
@@ -145,12 +147,13 @@ struct Sweep {
   }
 };
 
-// With a gradient to come, odd blocks sweep backward.
+// With a gradient to come, odd blocks sweep backward. `state` is a parameter because the compiler
+// would otherwise work its addresses out again at every step.
 template <typename Real>
-__global__ void __launch_bounds__(kMaxLatticeThreads) lattice_kernel(wrnnt_batch batch) {
+__global__ void __launch_bounds__(kMaxLatticeThreads)
+    lattice_kernel(wrnnt_batch batch, State<Real> state) {
   __shared__ Relay<Real> relay;
   const int n = batch.for_gradient ? blockIdx.x / 2 : blockIdx.x;
-  const State<Real> state = state_of<Real>(batch);
   Lattice& lattice = state.utterances[n].lattice;
   if (batch.for_gradient && blockIdx.x % 2) {
     if (lattice.poisoned) return;

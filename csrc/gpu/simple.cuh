@@ -74,6 +74,7 @@ __global__ void __launch_bounds__(kSimpleThreads)
 template <typename Real>
 __global__ void __launch_bounds__(kSimpleThreads)
     sum_pulls_kernel(SimpleGrid<Real> grid, int column_tiles, unsigned lm_blocks) {
+  constexpr int kRun = 16 / sizeof(Real);  // the other side's lines whose loads overlap
   __shared__ Pull<Real> pulls[kWarp][kSimpleWarps];
   __shared__ int labels[kWarp][kSimpleWarps];
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
@@ -106,6 +107,7 @@ __global__ void __launch_bounds__(kSimpleThreads)
 
   const Line fetched = grid.line(n, of_lm, first_row + warp);
   const int others = any_pulled ? grid.extra_place(n, !of_lm) + 1 : 0;
+  const Real* other_lines = grid.scores(n, !of_lm, 0);
   for (int first = 0; first < others; first += kWarp) {
     const int position = of_lm ? fetched.place : first + lane;
     Pull<Real> mine = {0, 0, 0, 0};
@@ -116,26 +118,37 @@ __global__ void __launch_bounds__(kSimpleThreads)
     pulls[lane][warp] = mine;
     if (!__syncthreads_or(!is_idle(mine))) continue;
 
-    for (int j = 0; j < lesser(int(kWarp), others - first); ++j) {
-      bool idle = true;
+    // Whether any line of this lane's run has something to add.
+    int busy = 0;
 #pragma unroll
-      for (int i = 0; i < kSimpleWarps; ++i) idle &= is_idle(pulls[j][i]);
-      if (idle) continue;
-      Real other[kSimpleOwned];
+    for (int i = 0; i < kSimpleWarps; ++i) busy |= !is_idle(pulls[lane][i]);
+    for (int distance = 1; distance < kRun; distance *= 2) busy |= shuffle(busy, lane ^ distance);
+
+#pragma unroll 1
+    for (int run = 0; run < kWarp; run += kRun) {
+      if (!shuffle(busy, run)) continue;
+      Real other[kRun][kSimpleOwned];
 #pragma unroll
-      for (int k = 0; k < kSimpleOwned; ++k)
-        other[k] = grid.scores(n, !of_lm, first + j)[columns[k]];
+      for (int j = 0; j < kRun; ++j) {
+        const Real* line =
+            other_lines + Offset(lesser(first + run + j, others - 1)) * grid.batch.vocabulary;
 #pragma unroll
-      for (int i = 0; i < kSimpleWarps; ++i) {
-        const Pull<Real> pull = pulls[j][i];
-        if (is_idle(pull)) continue;
-        const int label = labels[j][i];
+        for (int k = 0; k < kSimpleOwned; ++k) other[j][k] = line[columns[k]];
+      }
 #pragma unroll
-        for (int k = 0; k < kSimpleOwned; ++k) {
-          const Real term = pull.factor * exponential(scores[i][k] + other[k] - pull.maximum);
-          pulled[i][k] += columns[k] == grid.batch.blank ? pull.blank
-                          : columns[k] == label          ? pull.label
-                                                         : term;
+      for (int j = 0; j < kRun; ++j) {
+#pragma unroll
+        for (int i = 0; i < kSimpleWarps; ++i) {
+          const Pull<Real> pull = pulls[run + j][i];
+          if (is_idle(pull)) continue;
+          const int label = labels[run + j][i];
+#pragma unroll
+          for (int k = 0; k < kSimpleOwned; ++k) {
+            const Real term = pull.factor * exponential(scores[i][k] + other[j][k] - pull.maximum);
+            pulled[i][k] += columns[k] == grid.batch.blank ? pull.blank
+                            : columns[k] == label          ? pull.label
+                                                           : term;
+          }
         }
       }
     }

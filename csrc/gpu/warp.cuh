@@ -23,6 +23,10 @@ WRNNT_INLINE Weight<Real> shuffle(Weight<Real> weight, int source) {
   return {shuffle(weight.mantissa, source), shuffle(weight.exponent, source)};
 }
 
+// The shuffle tells the compiler that all lanes agree, so that branches on the result need no
+// handling of divergence. All 32 lanes must call it together.
+WRNNT_INLINE int warp_in_block() { return shuffle(int(threadIdx.x / kWarp), 0); }
+
 // A position in a run of rows, kept as row and column so that moving on needs no division.
 struct Cursor {
   unsigned row;

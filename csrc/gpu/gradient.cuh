@@ -11,8 +11,8 @@
 
 namespace wrnnt {
 
-constexpr int kGradientThreads = 256;  // and the most rows that a span may touch
-constexpr int kGradientPackets = 2;    // loads that a thread has in flight
+constexpr int kGradientThreads = 128;  // and the most rows that a span may touch
+constexpr int kGradientPackets = 4;    // loads that a thread has in flight
 
 // Writes `packets` packets. `column` is the first one's; a packet touches at most two rows.
 template <typename Stored, int kSize>

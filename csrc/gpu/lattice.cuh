@@ -13,10 +13,16 @@
 namespace wrnnt {
 
 constexpr int kMaxLatticeThreads = 512;
+// The longest chunk whose arcs, and the next one's, stay in the registers of a full block.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 700
+constexpr int kFloatChunk = 10;
+#else
+constexpr int kFloatChunk = 8;
+#endif
 
 template <typename Real>
 struct Relay {
-  enum { kChunk = 32 / sizeof(Real) };
+  enum { kChunk = kFloatChunk * sizeof(float) / sizeof(Real) };
   // What enters each warp's first lane, for odd and even chunks.
   Weight<Real> inflow[kMaxLatticeThreads / kWarp + 1][2][kChunk];
   Weight<Real> paths;

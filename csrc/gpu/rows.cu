@@ -9,15 +9,20 @@ using namespace wrnnt;
 namespace {
 
 // Enough to pay for the once-a-cell work and its latency, and little enough to balance the load.
-constexpr Offset kWarpBytes = 16 << 10;
-constexpr Offset kSpanBytes = 32 << 10;
+constexpr Offset kWarpBytes = 32 << 10;
+constexpr Offset kSpanBytes = 16 << 10;
 
 template <typename Stored>
 int weigh(const wrnnt_batch& batch, const wrnnt_tile& tile) {
-  // The smallest group that takes a row in one round of loads.
+  // The smallest group that takes a row in one round of loads. 16-bit rows are bound by arithmetic,
+  // so once a group's loads fill two sectors, it takes more rounds to spread the cost of a row.
+  const auto rounds = [](int group_bits) { return sizeof(Stored) == 2 && group_bits >= 2 ? 4 : 1; };
   const Offset packets = tile.columns / Packet<Stored>::kSize;
   int group_bits = 0;
-  while ((1 << group_bits) < kWarp && (kWeighPackets << group_bits) < packets) ++group_bits;
+  while ((1 << group_bits) < kWarp &&
+         (rounds(group_bits) * kWeighPackets << group_bits) < packets) {
+    ++group_bits;
+  }
 
   int warp_rows = kWarp;
   const Offset row_bytes = batch.from_logits ? tile.columns * Offset(sizeof(Stored)) : 0;

@@ -10,7 +10,7 @@
 
 namespace wrnnt {
 
-constexpr int kWeighThreads = 128;
+constexpr int kWeighThreads = 64;
 constexpr int kWeighPackets = 4;  // loads that a lane has in flight
 
 // One instruction, where `greater` takes two. It ignores NaN.

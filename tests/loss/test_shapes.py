@@ -29,7 +29,7 @@ def test_label_counts(device, labels):
     verify(random_batch(sizes, 3), device, from_logits=True, compact=labels % 2 == 1)
 
 
-@pytest.mark.parametrize("frames", [1, 2, 3, *around(8, 16, 32), 257, 1025])
+@pytest.mark.parametrize("frames", sorted({1, 2, 3, *around(8, 10, 16, 32), 257, 1025}))
 def test_frame_counts(device, frames):
     sizes = [(frames, 5), (frames, 0), ((frames + 1) // 2, 9)]
     verify(random_batch(sizes, 3), device, from_logits=True)

@@ -10,6 +10,7 @@ import shutil
 import sys
 import tempfile
 import urllib.request
+from collections.abc import Sequence
 from pathlib import Path
 
 from . import BuildError
@@ -17,19 +18,20 @@ from .matrix import DebianPackage, Download, PypiWheel, Recipe
 from .system import cache_root, run, say, sha256
 
 
-def conda(recipe: Recipe, prefix: Path) -> None:
-    """Installs the recipe's conda-forge packages into `prefix`."""
+def conda(packages: Sequence[str], prefix: Path, as_of: datetime.date | None = None) -> None:
+    """Installs conda-forge packages into `prefix`, leaving out any published from `as_of` on."""
     import rattler
+
+    midnight = datetime.time(tzinfo=datetime.timezone.utc)
+    cutoff = datetime.datetime.combine(as_of, midnight) if as_of else None
 
     async def install() -> None:
         records = await rattler.solve(
             ["conda-forge"],
-            recipe.conda,
+            packages,
             gateway=rattler.Gateway(cache_dir=cache_root() / "conda-index"),
             virtual_packages=rattler.VirtualPackage.detect(),
-            exclude_newer=datetime.datetime.combine(
-                recipe.conda_date, datetime.time(), datetime.timezone.utc
-            ),
+            exclude_newer=cutoff,
         )
         size = sum(record.size or 0 for record in records)
         say(f"  {len(records)} packages from conda-forge ({size / 1e6:.0f} MB)")

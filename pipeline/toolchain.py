@@ -26,7 +26,7 @@ def install(recipe: Recipe, name: str) -> Path:
         with tempfile.TemporaryDirectory(dir=prefix) as downloads:
             archives = fetch.archives(recipe, Path(downloads))
             if recipe.conda:
-                fetch.conda(recipe, prefix)
+                fetch.conda(recipe.conda, prefix, recipe.conda_date)
             for archive in archives:
                 say(f"  unpacking {archive.name}")
                 unpack(archive, prefix / "vendor", prefix)

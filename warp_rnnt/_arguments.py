@@ -56,6 +56,14 @@ def check_floats(name: str, tensor: Tensor) -> None:
         raise TypeError(f"{name} has layout {tensor.layout}. Convert it with .to_dense().")
 
 
+def check_same_device(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
+    if tensor.device != other.device:
+        raise ValueError(
+            f"{name} is on {tensor.device} and {other_name} is on {other.device}. "
+            "Move them to one device."
+        )
+
+
 def as_indices(name: str, tensor: Tensor, device: torch.device) -> Tensor:
     """Labels or lengths as the back ends take them: contiguous int32 or int64 on `device`."""
     if not isinstance(tensor, Tensor):

@@ -13,7 +13,7 @@ import torch
 from ._selection.amd import find_amd_gpus
 from ._selection.machine import Machine, Torch, this_host
 from ._selection.probe import system_root
-from ._selection.targets import Level, driver_floor, parse_level, platform_of
+from ._selection.targets import Level, driver_floor, driver_level, parse_level, platform_of
 
 _RELAXED_CAPTURE = 2  # the same value in CUDA and HIP
 
@@ -77,7 +77,7 @@ def loading_on(index: int) -> Iterator[None]:
 def _cuda_driver() -> Level | None:
     driver, version = loaded("libcuda.so.1"), ctypes.c_int()
     if driver is not None and driver.cuDriverGetVersion(ctypes.byref(version)) == 0:
-        return version.value // 1000, version.value % 1000 // 10
+        return driver_level(version.value)
     # torch is running on this device, so the driver is at least of torch's own generation.
     build = describe_torch().cuda
     return build and driver_floor(build)

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from loss.harness import half_dtypes, on
+from loss.harness import half_dtypes, on, uneven_weights
 from reference import assert_cost, assert_same_bits, uniform_cost
 
 import warp_rnnt
@@ -118,7 +118,7 @@ def test_strides_alignment_and_index_types(device):
         problem.labels_lengths.to(torch.int16),
     ).with_leaves()
     costs = warp_rnnt.joint_rnnt_loss(*odd)
-    costs.backward(torch.tensor([1.0, -0.75, 0.5, 1.25], device=device))
+    costs.backward(uneven_weights(4).to(device))
     for actual, wanted in zip(
         [costs, *(x.grad for x in odd.leaves())], [expected[0], *expected[1]]
     ):

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from loss.harness import needs_torch, on
+from loss.harness import deterministic, needs_torch, on
 from reference import assert_same_bits
 from torch.utils.checkpoint import checkpoint
 
@@ -65,11 +65,8 @@ def test_checkpointing_keeps_the_dropout_mask(device):
 def test_deterministic_mode_repeats_bit_for_bit(device, monkeypatch):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     problem = random_problem([(60, 20), (45, 33)], width=24)
-    torch.use_deterministic_algorithms(True)
-    try:
+    with deterministic():
         runs = [fused(problem, device, memory_budget=100_000) for _ in range(3)]
-    finally:
-        torch.use_deterministic_algorithms(False)
     for costs, gradients in runs[1:]:
         for actual, expected in zip([costs, *gradients], [runs[0][0], *runs[0][1]]):
             assert_same_bits(actual, expected)

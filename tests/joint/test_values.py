@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from loss.harness import autocast, half_dtypes, on
+from loss.harness import autocast, half_dtypes, on, uneven_weights
 from reference import Batch, Reference, assert_same_bits
 
 import warp_rnnt
@@ -83,7 +83,7 @@ def test_frozen_inputs(device, only):
     expected = fused(problem, device)[1][only]
     problem = problem.to(device)
     leaf = problem[only].requires_grad_()
-    weights = torch.tensor([1.0, -0.75, 0.5, 1.25], device=device)
+    weights = uneven_weights(4).to(device)
     warp_rnnt.joint_rnnt_loss(*problem).backward(weights)
     assert error(leaf.grad.cpu(), expected) < 1e-6
 
@@ -163,10 +163,7 @@ def dropout_mask(problem, device, dropout):
 @pytest.mark.parametrize("memory_budget", [None, 1000])
 def test_both_passes_see_one_dropout_mask(device, memory_budget):
     problem = random_problem()
-    frames, positions = torch.arange(8)[:, None], torch.arange(6)
-    live = (frames < problem.frames_lengths[:, None, None]) & (
-        positions <= problem.labels_lengths[:, None, None]
-    )
+    live = Batch(problem.logits(), *problem[4:]).live()
     mask = torch.zeros(*live.shape, 16, dtype=torch.float64)
     mask[live] = dropout_mask(problem, device, 0.25).double()
     torch.manual_seed(5)

@@ -1,5 +1,6 @@
 """Calls rnnt_loss as training code does, and holds what it returns to the reference."""
 
+import contextlib
 import re
 from pathlib import Path
 
@@ -83,6 +84,15 @@ def verify(batch, device, *, compact=False, check=True, relative_only=False, onl
     reference = Reference(batch, **options)
     reference.assert_matches(costs, gradient, weights, relative_only=relative_only, only=only)
     return costs, gradient
+
+
+@contextlib.contextmanager
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def autocast(device, dtype):

@@ -1,6 +1,5 @@
 """The loss inside the machinery of a training loop."""
 
-import contextlib
 import math
 import subprocess
 import sys
@@ -18,6 +17,7 @@ from .harness import (
     TORCH,
     autocast,
     both_layouts,
+    deterministic,
     needs_torch,
     on,
     step,
@@ -103,15 +103,6 @@ def test_activation_checkpointing(device, options):
     assert len(calls) == 2
     for pair in zip((costs, scores.grad), step(batch, from_logits=True)):
         assert_same_bits(*pair)
-
-
-@contextlib.contextmanager
-def deterministic():
-    torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
 
 
 @needs_torch(1, 8, "use_deterministic_algorithms")

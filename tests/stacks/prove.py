@@ -7,7 +7,6 @@ it, and the tests run from a copy that has no warp_rnnt folder beside it.
 """
 
 import argparse
-import asyncio
 import json
 import os
 import sys
@@ -15,11 +14,10 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-import rattler
-
 from pipeline import BuildError
+from pipeline.fetch import conda
 from pipeline.project import VERSION, read_sources
-from pipeline.system import cache_root, cached, run, say, write_tree
+from pipeline.system import cached, run, say, write_tree
 
 
 @dataclass(frozen=True)
@@ -47,21 +45,8 @@ DESCRIBE = (
 def fetch(name):
     """Return the stack's Python."""
     stack = STACKS[name]
-
-    async def install(prefix):
-        records = await rattler.solve(
-            ["conda-forge"],
-            [*stack.conda, "pip"],
-            gateway=rattler.Gateway(cache_dir=cache_root() / "conda-index"),
-            virtual_packages=rattler.VirtualPackage.detect(),
-        )
-        cache = cache_root() / "conda-packages"
-        await rattler.install(records, prefix, cache_dir=cache, show_progress=False)
-
-    try:
-        python = cached(f"stack-{name}", stack, lambda at: asyncio.run(install(at))) / "bin/python"
-    except Exception as error:  # rattler's errors have no common base
-        raise BuildError(f"Cannot get {', '.join(stack.conda)} from conda-forge: {error}") from None
+    prefix = cached(f"stack-{name}", stack, lambda at: conda([*stack.conda, "pip"], at))
+    python = prefix / "bin/python"
     if stack.latest:  # several GB, which uv unpacks much sooner
         installer = [sys.executable, "-m", "uv", "pip", "install", "--upgrade", "--python", python]
     else:

@@ -52,7 +52,7 @@ def call(library: ctypes.CDLL, name: str, device: torch.device, *arguments: obje
         with torch.cuda.device(device):
             status = function(*arguments)
     if status != 0:
-        text = ctypes.string_at(library.wrnnt_status_text(status)).decode(errors="replace")
+        text = library.wrnnt_status_text(status).decode(errors="replace")
         raise RuntimeError(
             f"{name} failed on {device}: {text} (status {status}). An earlier kernel may be at "
             "fault; `python -m warp_rnnt doctor` checks this installation."

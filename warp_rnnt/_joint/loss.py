@@ -14,6 +14,7 @@ from .._arguments import (
     check_lengths,
     check_padded_labels,
     check_reduction,
+    check_same_device,
     check_size,
 )
 from .._backends.joint import ACTIVATIONS
@@ -34,11 +35,7 @@ def check_options(activation: str, dropout: float, memory_budget: int | None) ->
 def _check_network(tensors: dict[str, Tensor]) -> None:
     for name, tensor in tensors.items():
         check_floats(name, tensor)
-        if tensor.device != tensors["encoder"].device:
-            raise ValueError(
-                f"{name} is on {tensor.device} and encoder on {tensors['encoder'].device}. "
-                "Move them to one device."
-            )
+        check_same_device(name, tensor, "encoder", tensors["encoder"])
     encoder, predictor, weight, *bias = (tensor.shape for tensor in tensors.values())
     if not (
         (len(encoder), len(predictor), len(weight)) == (3, 3, 2)

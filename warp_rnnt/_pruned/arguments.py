@@ -8,7 +8,14 @@ from typing import Any, Callable, TypeVar, cast
 import torch
 from torch import Tensor
 
-from .._arguments import as_finite, as_indices, as_integer, check_floats, check_size
+from .._arguments import (
+    as_finite,
+    as_indices,
+    as_integer,
+    check_floats,
+    check_same_device,
+    check_size,
+)
 from .problem import MODIFIED, REGULAR, RNNT_TYPES, Problem
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -39,14 +46,6 @@ def check_scores(name: str, tensor: Tensor, axes: str) -> torch.Size:
             "exported. Call them outside the exported part."
         )
     return tensor.shape
-
-
-def check_same_device(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
-    if tensor.device != other.device:
-        raise ValueError(
-            f"{name} is on {tensor.device} and {other_name} is on {other.device}. "
-            "Move them to one device."
-        )
 
 
 def as_boundary(boundary: Tensor | None, utterances: int, device: torch.device) -> Tensor | None:

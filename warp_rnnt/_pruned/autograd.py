@@ -43,8 +43,6 @@ class PathSums(torch.autograd.Function):
         state, symbols, boundary, ranges, *scores = ctx.saved_tensors
         problem = Problem(symbols, boundary, ranges, *ctx.description)
         kernels = kernels_for(incoming.device)
-        if not torch.is_grad_enabled():
-            return (None, None, *kernels.backward(problem, scores, state, incoming))
         with torch.no_grad():
             gradients = kernels.backward(problem, scores, state, incoming)
         return (None, None, *(final(gradient, incoming, *scores) for gradient in gradients))

@@ -12,7 +12,7 @@ from pathlib import Path
 from .amd import find_amd_gpus
 from .child import run_child
 from .machine import Machine, Torch, this_host
-from .targets import parse_level
+from .targets import driver_level, parse_level
 
 # Starting the driver takes a second or two for each idle GPU.
 _DRIVER_SECONDS = 30.0
@@ -54,7 +54,7 @@ def probe(torch: Torch | None, seconds: float = _DRIVER_SECONDS) -> Probe:
     result.machine = replace(
         this_host(),
         gpus=(*gpus, *amd_gpus),
-        cuda_driver=(driver // 1000, driver % 1000 // 10) if driver else None,
+        cuda_driver=driver_level(driver) if driver else None,
         torch=torch,
     )
     return result

@@ -28,6 +28,11 @@ def parse_level(text: str) -> Level | None:
     return (int(match[1]), int(match[2])) if match else None
 
 
+def driver_level(version: int) -> Level:
+    """Read what cuDriverGetVersion gives, such as 12010 for 12.1."""
+    return version // 1000, version % 1000 // 10
+
+
 def show_level(level: Level) -> str:
     return f"{level[0]}.{level[1]}"
 

@@ -24,13 +24,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arguments import as_finite, as_integer, check_reduction, check_size, is_capturing
+from .._arguments import (
+    as_finite,
+    as_integer,
+    check_reduction,
+    check_same_device,
+    check_size,
+    is_capturing,
+)
 from .._backends.batch import real_dtype
 from .._loss import reduce_costs
 from .._pruned.arguments import (
     as_ranges,
     check_positions,
-    check_same_device,
     check_scores,
     describe_arcs,
     describe_loss,

@@ -43,7 +43,8 @@ def device(route, request, monkeypatch):
     """A torch.device whose losses are computed by the back end that `route` names."""
     import torch
 
-    from warp_rnnt import _backends, _loader
+    from warp_rnnt import _backends
+    from warp_rnnt._install import loader
     from warp_rnnt._backends.native import NativeBackend
     from warp_rnnt._backends.portable import PortableBackend
 
@@ -54,7 +55,7 @@ def device(route, request, monkeypatch):
     elif route == "cpu" and library:
         backend = NativeBackend(ctypes.CDLL(os.path.abspath(library)))
         monkeypatch.setitem(_backends.BY_DEVICE, device, backend)
-    elif _loader.library_for(device) is None:
+    elif loader.library_for(device) is None:
         # Otherwise the portable path would pass the tests on the library's behalf.
         pytest.fail(f"no library loads for {device}; `python -m warp_rnnt doctor` says why")
     return device

@@ -10,19 +10,19 @@ from ._version import __version__
 # Importing `typing` would cost more than the rest of this module.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from ._install.loader import SlowPathWarning, backend
     from ._joint import TransducerJoint, joint_rnnt_loss
     from ._legacy import RNNTLoss, RNNTLossCompact
-    from ._loader import SlowPathWarning, backend
     from ._loss import rnnt_loss
     from ._module import TransducerLoss
 
 _HOMES = {
     "RNNTLoss": "_legacy",
     "RNNTLossCompact": "_legacy",
-    "SlowPathWarning": "_loader",
+    "SlowPathWarning": "_install.loader",
     "TransducerJoint": "_joint",
     "TransducerLoss": "_module",
-    "backend": "_loader",
+    "backend": "_install.loader",
     "joint_rnnt_loss": "_joint",
     "rnnt_loss": "_loss",
 }

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import warp_rnnt
-from warp_rnnt._installed import MATRIX
+from warp_rnnt._install.installed import MATRIX
 from warp_rnnt._version import ABI_VERSION
 
 VERSION = warp_rnnt.__version__

@@ -229,6 +229,6 @@ def test_working_out_the_command_leaves_setuptools_importable(fake):
         pytest.skip("needs setuptools")
     fake.write("bin/uv", "").chmod(0o755)
     fake.env["PATH"] = str(fake.root / "bin")
-    code = "from warp_rnnt._installed import installer; installer(); import setuptools"
+    code = "from warp_rnnt._install.installed import installer; installer(); import setuptools"
     done = fake.run(fake.python, "-c", code)
     assert done.returncode == 0, done.stderr

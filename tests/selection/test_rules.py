@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from warp_rnnt._installed import MATRIX
+from warp_rnnt._install.installed import MATRIX
 from warp_rnnt._selection.choice import choose
 from warp_rnnt._selection.fields import SelectionError
 from warp_rnnt._selection.machine import read_machine

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from .. import _loader
+from .._install import loader
 from .batch import Backend
 from .native import NativeBackend
 from .portable import PortableBackend
@@ -15,7 +15,7 @@ BY_DEVICE: dict[torch.device, Backend] = {}
 def backend_for(device: torch.device) -> Backend:
     backend = BY_DEVICE.get(device)
     if backend is None:
-        library = _loader.library_for(device)
+        library = loader.library_for(device)
         backend = PortableBackend() if library is None else NativeBackend(library)
         BY_DEVICE[device] = backend
     return backend

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Sequence
 
-from .. import _installed
-from .._installed import Installed
+from .._install import installed as _installed
+from .._install.installed import Installed
 from .._selection.advice import torch_faults
 from .._selection.choice import OVERRIDE, Choice, choose, read_override
 from .._selection.fields import SelectionError

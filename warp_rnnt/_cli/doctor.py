@@ -9,7 +9,7 @@ import sys
 from dataclasses import replace
 from typing import Any, Iterable
 
-from .._installed import GENERATED, find_installed, source_build_note
+from .._install.installed import GENERATED, find_installed, source_build_note
 from .._selection.choice import OVERRIDE
 from .._selection.machine import Machine
 from .._selection.targets import show_level

@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from .._installed import MATRIX, has_pip, install_command, shell_line
+from .._install.installed import MATRIX, has_pip, install_command, shell_line
 from .._selection.choice import OVERRIDE, choose, read_override
 from .._selection.fields import SelectionError
 from .._selection.rules import rank

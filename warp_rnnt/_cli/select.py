@@ -7,7 +7,7 @@ import os
 import sys
 from pathlib import Path
 
-from .._installed import MATRIX
+from .._install.installed import MATRIX
 from .._selection.choice import OVERRIDE, choose
 from .._selection.fields import SelectionError
 from .._selection.machine import Machine, read_machine

@@ -8,7 +8,8 @@ import warnings
 
 import torch
 
-from .. import _loader, _runtime
+from .._install import loader as _loader
+from .._install import runtime as _runtime
 from .._selection.machine import Machine
 
 # With all-zero logits every alignment is equally likely, so the cost has a closed form:

@@ -12,15 +12,16 @@ from typing import Collection, Sequence
 
 import torch
 
-from . import _installed, _runtime
-from ._installed import advise
-from ._selection.advice import remedies
-from ._selection.choice import OVERRIDE, choose, read_override
-from ._selection.fields import SelectionError
-from ._selection.machine import Machine, list_gpus
-from ._selection.targets import platform_of
-from ._selection.variant import SOURCE, Variant, read_matrix
-from ._version import ABI_VERSION
+from .._selection.advice import remedies
+from .._selection.choice import OVERRIDE, choose, read_override
+from .._selection.fields import SelectionError
+from .._selection.machine import Machine, list_gpus
+from .._selection.targets import platform_of
+from .._selection.variant import SOURCE, Variant, read_matrix
+from .._version import ABI_VERSION
+from . import installed as _installed
+from . import runtime as _runtime
+from .installed import advise
 
 
 class SlowPathWarning(RuntimeWarning):
@@ -111,7 +112,7 @@ def resolve(device: torch.device) -> Resolution:
 
 def _resolve_cpu() -> Resolution:
     try:
-        return Resolution("cpu", _open(_installed.CPU_LIBRARY))
+        return Resolution("cpu", _open(_installed.LIBRARY))
     except _UnusableError as error:
         return Resolution(
             cause=f"the CPU library is unusable: {error}.",
@@ -174,7 +175,6 @@ def _open(path: Path) -> ctypes.CDLL:
         library = ctypes.CDLL(str(path))
         abi = library.wrnnt_abi_version()
         library.wrnnt_status_text.restype = ctypes.c_char_p
-        library.wrnnt_probe.argtypes = [ctypes.c_int]
     except (OSError, AttributeError) as error:
         raise _UnusableError(f"it does not load ({error})") from None
     if abi != ABI_VERSION:

@@ -10,10 +10,10 @@ from typing import Iterator
 
 import torch
 
-from ._selection.amd import find_amd_gpus
-from ._selection.machine import Machine, Torch, this_host
-from ._selection.probe import system_root
-from ._selection.targets import Level, driver_floor, driver_level, parse_level, platform_of
+from .._selection.amd import find_amd_gpus
+from .._selection.machine import Machine, Torch, this_host
+from .._selection.probe import system_root
+from .._selection.targets import Level, driver_floor, driver_level, parse_level, platform_of
 
 _RELAXED_CAPTURE = 2  # the same value in CUDA and HIP
 

@@ -14,13 +14,14 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Iterator, Sequence
 
-from ._selection.fields import Fields, SelectionError, parse_json
-from ._selection.variant import SOURCE, Variant, read_variant
-from ._version import ABI_VERSION, __version__
+from .._selection.fields import Fields, SelectionError, parse_json
+from .._selection.variant import SOURCE, Variant, read_variant
+from .._version import ABI_VERSION, __version__
 
-GENERATED = Path(__file__).absolute().with_name("_lib")
+GENERATED = Path(__file__).absolute().parents[1] / "_lib"
 MATRIX = GENERATED / "matrix.json"
-CPU_LIBRARY = GENERATED / "libwarp_rnnt_cpu.so"
+_LIBRARY_NAMES = {"win32": "warp_rnnt.dll", "darwin": "libwarp_rnnt.dylib"}
+LIBRARY = GENERATED / _LIBRARY_NAMES.get(sys.platform, "libwarp_rnnt.so")
 _GPU_LIBRARY = "libwarp_rnnt_gpu.so"
 
 

@@ -44,9 +44,9 @@ def device(route, request, monkeypatch):
     import torch
 
     from warp_rnnt import _backends
-    from warp_rnnt._install import loader
     from warp_rnnt._backends.native import NativeBackend
     from warp_rnnt._backends.portable import PortableBackend
+    from warp_rnnt._install import loader
 
     device = torch.device("cuda", 0) if route == "gpu" else torch.device("cpu")
     library = request.config.getoption("--library")

@@ -4,7 +4,7 @@ from typing import NamedTuple, Optional
 
 import pytest
 import torch
-from loss.harness import SIZES, TORCH, uneven_weights
+from harness import SIZES, TORCH, uneven_weights
 from reference import Batch, Reference, assert_cost, random_batch
 from torch.nn.functional import linear
 

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from loss.harness import half_dtypes, on, uneven_weights
+from harness import half_dtypes, on, uneven_weights
 from reference import assert_cost, assert_same_bits, uniform_cost
 
 import warp_rnnt

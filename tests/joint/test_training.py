@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from loss.harness import deterministic, needs_torch, on
+from harness import deterministic, needs_torch, on
 from reference import assert_same_bits
 from torch.utils.checkpoint import checkpoint
 

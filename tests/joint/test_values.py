@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from loss.harness import autocast, half_dtypes, on, uneven_weights
+from harness import autocast, half_dtypes, on, uneven_weights
 from reference import Batch, Reference, assert_same_bits
 
 import warp_rnnt

@@ -6,12 +6,11 @@ import pickle
 
 import pytest
 import torch
+from harness import SIZES, both_inputs, every_dtype, step, uneven_weights, zeros_batch
 from reference import Reference, assert_cost, assert_gradient, assert_same_bits, random_batch
 
 import warp_rnnt
 from warp_rnnt.compat import torchaudio, warprnnt_pytorch
-
-from .harness import SIZES, both_inputs, every_dtype, step, uneven_weights, zeros_batch
 
 WEIGHTS = uneven_weights(len(SIZES))
 

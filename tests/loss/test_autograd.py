@@ -5,11 +5,10 @@ import weakref
 
 import pytest
 import torch
+from harness import SIZES, both_inputs, both_layouts, every_dtype, needs_torch, on, step
 from reference import assert_same_bits, random_batch
 
 import warp_rnnt
-
-from .harness import SIZES, both_inputs, both_layouts, every_dtype, needs_torch, on, step
 
 
 def trainable(device, vocabulary=6, compact=False, **options):

@@ -5,11 +5,10 @@ import re
 
 import pytest
 import torch
+from harness import SIZES, both_inputs, both_layouts, step, zeros_batch
 from reference import Batch, Reference, random_batch
 
 import warp_rnnt
-
-from .harness import SIZES, both_inputs, both_layouts, step, zeros_batch
 
 # Each is (field, value) for utterance 1 of SIZES, whose axes hold 7 frames, 4 labels and 6 symbols.
 # Past 2^32, a value would look valid if it were narrowed to 32 bits.

@@ -4,12 +4,11 @@ import math
 
 import pytest
 import torch
+from harness import SIZES, both_inputs, both_layouts, needs_torch, on, step, uneven_weights
 from reference import Reference, assert_same_bits, random_batch
 
 import warp_rnnt
 from warp_rnnt.compat import torchaudio, warprnnt_pytorch
-
-from .harness import SIZES, both_inputs, both_layouts, needs_torch, on, step, uneven_weights
 
 needs_ops = needs_torch(2, 4, "torch.library.custom_op")
 

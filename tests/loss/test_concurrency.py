@@ -10,11 +10,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from harness import SIZES, both_layouts, every_dtype, needs_torch, on, step, verify
 from reference import Reference, assert_same_bits, random_batch
 
 import warp_rnnt
-
-from .harness import SIZES, both_layouts, every_dtype, needs_torch, on, step, verify
 
 # Enough work for the CPU library to share out.
 BUSY = [(120, 40), (90, 70), (30, 5), (100, 0), (64, 33)]

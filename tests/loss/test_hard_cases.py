@@ -4,9 +4,7 @@ import math
 
 import pytest
 import torch
-from reference import Batch, Reference, assert_cost, random_batch, uniform_cost
-
-from .harness import (
+from harness import (
     SIZES,
     autocast,
     both_inputs,
@@ -18,6 +16,7 @@ from .harness import (
     verify,
     zeros_batch,
 )
+from reference import Batch, Reference, assert_cost, random_batch, uniform_cost
 
 INF, NAN = math.inf, math.nan
 

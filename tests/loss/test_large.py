@@ -5,11 +5,10 @@ import random
 
 import pytest
 import torch
+from harness import both_inputs, half_dtypes, require_memory, step, verify, zeros_batch
 from reference import Reference, assert_cost, assert_gradient, random_batch, uniform_cost
 
 import warp_rnnt
-
-from .harness import both_inputs, half_dtypes, require_memory, step, verify, zeros_batch
 
 pytestmark = pytest.mark.large
 

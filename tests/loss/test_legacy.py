@@ -4,12 +4,11 @@ import re
 
 import pytest
 import torch
+from harness import SIZES, every_dtype, needs_torch, step, uneven_weights
 from reference import Batch, Reference, assert_gradient, assert_same_bits, random_batch
 
 import warp_rnnt
 from warp_rnnt import _C
-
-from .harness import SIZES, every_dtype, needs_torch, step, uneven_weights
 
 WEIGHTS = uneven_weights(len(SIZES))
 

@@ -4,11 +4,10 @@ import inspect
 
 import pytest
 import torch
+from harness import SIZES, both_inputs, both_layouts, every_dtype, run, verify
 from reference import Reference, assert_cost, assert_gradient, assert_same_bits, random_batch
 
 import warp_rnnt
-
-from .harness import SIZES, both_inputs, both_layouts, every_dtype, run, verify
 
 
 def test_signature_extends_that_of_0_7_0():

@@ -4,13 +4,12 @@ import math
 
 import pytest
 import torch
+from harness import DTYPES, step, uneven_weights
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from reference import Reference, random_batch
 
 import warp_rnnt
-
-from .harness import DTYPES, step, uneven_weights
 
 COUNTS = [30, pytest.param(400, marks=pytest.mark.large)]
 SIZES = st.lists(

@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from harness import SIZES, both_inputs, every_dtype, zeros_batch
 from reference import (
     Reference,
     assert_cost,
@@ -13,8 +14,6 @@ from reference import (
     random_batch,
     uniform_cost,
 )
-
-from .harness import SIZES, both_inputs, every_dtype, zeros_batch
 
 
 def cost_by_listing_paths(rows, labels, blank, fastemit_lambda, delay_penalty):

@@ -2,9 +2,7 @@
 
 import pytest
 import torch
-from reference import Batch, Reference, assert_same_bits, random_batch
-
-from .harness import (
+from harness import (
     SIZES,
     both_inputs,
     both_layouts,
@@ -14,6 +12,7 @@ from .harness import (
     uneven_weights,
     verify,
 )
+from reference import Batch, Reference, assert_same_bits, random_batch
 
 VOCABULARIES = [*range(1, 10), 15, 16, 17, 28, 31, 32, 33, 50, 64, 127, 128, 129, 256, 500, 1025]
 VOCABULARIES += [2048, 5000, 50257]

@@ -7,12 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from reference import Reference, assert_gradient, assert_same_bits, random_batch
-from torch.utils.checkpoint import checkpoint
-
-import warp_rnnt
-
-from .harness import (
+from harness import (
     SIZES,
     TORCH,
     autocast,
@@ -24,6 +19,10 @@ from .harness import (
     verify,
     zeros_batch,
 )
+from reference import Reference, assert_gradient, assert_same_bits, random_batch
+from torch.utils.checkpoint import checkpoint
+
+import warp_rnnt
 
 
 @needs_torch(2, 3, "torch.amp.GradScaler")

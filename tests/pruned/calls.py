@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from loss.harness import uneven_weights
+from harness import uneven_weights
 from reference import assert_cost, assert_gradient
 
 from warp_rnnt.compat import fast_rnnt

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from loss.harness import needs_torch, on
+from harness import needs_torch, on
 from reference import assert_same_bits
 
 from warp_rnnt._pruned import native

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from loss.harness import autocast, half_dtypes, needs_torch, on, require_memory
+from harness import autocast, half_dtypes, needs_torch, on, require_memory
 from reference import assert_cost, assert_gradient, assert_same_bits, uniform_cost
 from torch.utils.checkpoint import checkpoint
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from loss.harness import every_dtype
+from harness import every_dtype
 from reference import assert_cost, assert_gradient, assert_same_bits
 
 import warp_rnnt

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from harness import DTYPES
 from hypothesis import given
 from hypothesis import strategies as st
-from loss.harness import DTYPES
 from loss.test_properties import restrided, seeded
 from reference import assert_same_bits
 

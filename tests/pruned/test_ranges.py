@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from loss.harness import every_dtype, on
+from harness import every_dtype, on
 from reference import assert_cost, assert_gradient, assert_same_bits, uniform_cost
 
 from warp_rnnt.compat import fast_rnnt

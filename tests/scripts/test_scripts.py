@@ -9,8 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-
-from .harness import needs_torch
+from harness import needs_torch
 
 ROOT = Path(__file__).parents[2]
 pytestmark = [pytest.mark.large, needs_torch(2, 1, "these scripts' interface to torch")]

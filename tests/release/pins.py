@@ -1,0 +1,26 @@
+"""The recorded releases, as test parameters."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+DATA = Path(__file__).parent / "data"
+
+
+def rows(table):
+    """A table's rows, from every release. row["folder"] is the release's folder."""
+    found = [
+        {**json.loads(line), "folder": path.parent}
+        for path in sorted(DATA.glob(f"*/{table}.jsonl"))
+        for line in path.read_text().splitlines()
+    ]
+    assert found, f"no {table}.jsonl under {DATA}"
+    return found
+
+
+def pinned(table):
+    """Runs a test on each `row` of a table."""
+    return pytest.mark.parametrize(
+        "row", rows(table), ids=lambda row: f"{row['folder'].name}-{row.get('name', '')}"
+    )

@@ -1,0 +1,93 @@
+"""Pin a release: write data/<version>/ from the installed package. Never edit an older folder.
+
+Install the release's base wheel and one variant on a machine without a GPU, add the new features to
+cases.py, and run this from tests/, where the checkout does not hide the wheel:
+
+    python -m release.record ../dist/warp_rnnt-<version>.tar.gz
+"""
+
+import argparse
+import json
+import pickle
+import re
+import sys
+import tarfile
+from pathlib import Path
+
+import torch
+
+import warp_rnnt
+
+from . import cases, surface
+from .calls import encode, find, run
+
+
+def _call(function, arguments, keywords):
+    arguments = encode(arguments)
+    return {"arguments": arguments, "keywords": keywords, **run(function, arguments, keywords)}
+
+
+def _modules(folder):
+    for index, (name, arguments, keywords, call) in enumerate(cases.modules()):
+        torch.manual_seed(index)
+        module, file = find(name)(*arguments, **keywords).eval(), f"module{index}.pt"
+        torch.save({"module": module, "state_dict": module.state_dict()}, folder / file)
+        attributes = sorted(name for name in vars(module) if not name.startswith("_"))
+        yield {
+            "name": name,
+            "file": file,
+            "init": [arguments, keywords],
+            "attributes": {name: getattr(module, name) for name in attributes},
+            **_call(module, call, {}),
+        }
+
+
+def _names():
+    for name in surface.public_names():
+        value = find(name)
+        pickled = pickle.dumps(value, protocol=0).decode() if callable(value) else None
+        yield {"name": name, **surface.describe(value), "pickle": pickled}
+
+
+def _doctor(variables):
+    """A report without the paths of the machine that made it."""
+    text = json.dumps(surface.doctor(variables)).replace(sys.executable, "/venv/bin/python")
+    report = json.loads(text.replace(str(Path(warp_rnnt.__file__).parents[1]), "/site-packages"))
+    return {"variables": variables, "report": report, "select": surface.select(report)}
+
+
+def _variables(sdist):
+    with tarfile.open(sdist) as archive:
+        names = [n for n in archive.getnames() if n.endswith(".py") and "/tests/" not in n]
+        text = "".join(archive.extractfile(name).read().decode() for name in names)
+    return sorted(set(re.findall(r"\bWARP_RNNT_[A-Z_]+", text)))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("sdist", help="the release's source archive, which names its variables")
+    variables = _variables(parser.parse_args().sdist)
+    folder = Path(__file__).parent / "data" / warp_rnnt.__version__
+    folder.mkdir(parents=True)
+    tables = {
+        "names": _names(),
+        "modules": _modules(folder),
+        "calls": ({"name": name, **_call(find(name), *rest)} for name, *rest in cases.calls()),
+        "flags": ({"name": name, "flags": flags} for name, flags in surface.flags().items()),
+        "variables": ({"name": name} for name in variables),
+        "select": (
+            {
+                "machine": machine,
+                "variables": variables,
+                "report": surface.select(machine, variables),
+            }
+            for machine, variables in cases.MACHINES
+        ),
+        "doctor": map(_doctor, [{}, {"WARP_RNNT_VARIANT": "cu118"}]),
+    }
+    for name, rows in tables.items():
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -2,26 +2,73 @@
 
 import ctypes
 import os
+import zlib
 
 import pytest
 
-pytest.register_assert_rewrite("reference")
+pytest.register_assert_rewrite("reference", "harness")
+
+MARKERS = {
+    "gpu": "needs a GPU and a variant that fits it",
+    "large": "too slow or too big for an emulator or a sanitizer",
+    "slow": "takes more than about half a second",
+    "quick": "given to every test that is not gpu, large, slow or toolchain",
+}
+NOT_QUICK = {"gpu", "large", "slow", "toolchain"}
+EMULATORS = {"cuda": "--cuda-emulator", "hip": "--hip-emulator"}
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--library",
-        metavar="PATH",
-        help="a shared library to test in place of the CPU one, such as a sanitizer build",
+    add = parser.getgroup("warp-rnnt").addoption
+    add("--library", metavar="PATH", help="a host library to test in place of the installed one")
+    for option in EMULATORS.values():
+        add(option, metavar="PATH", help="a stand-in driver, which takes over the cpu route")
+    add("--route", choices=["cpu", "portable", "gpu"], help="run only the tests of this route")
+    add(
+        "--sample",
+        type=int,
+        metavar="N",
+        help="run one case in N of each test function, and at least one",
     )
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: needs a GPU and a warp-rnnt GPU library")
-    config.addinivalue_line("markers", "large: too slow or too big for an emulator or a sanitizer")
-    library = config.getoption("--library")
-    if library and not os.path.isfile(library):
-        raise pytest.UsageError(f"--library: {library} is not a file")
+    for name, meaning in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+    for option in ("--library", *EMULATORS.values()):
+        path = config.getoption(option)
+        if path and not os.path.isfile(path):
+            raise pytest.UsageError(f"{option}: {path} is not a file")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if NOT_QUICK.isdisjoint(marker.name for marker in item.iter_markers()):
+            item.add_marker("quick")
+    result = yield  # -m and -k select here
+
+    kept = items
+    if config.getoption("--route"):
+        kept = [item for item in kept if _route_of(item) == config.getoption("--route")]
+    if config.getoption("--sample"):
+        kept = _sample(kept, config.getoption("--sample"))
+    kept = set(kept)
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
+    return result
+
+
+def _route_of(item):
+    return item.callspec.params.get("route") if hasattr(item, "callspec") else None
+
+
+def _sample(items, one_in):
+    """The same cases every time, and with no period for a grid of parameters to fall into."""
+    by_function = {}
+    for item in sorted(items, key=lambda item: zlib.crc32(item.nodeid.encode())):
+        by_function.setdefault(item.nodeid.partition("[")[0], []).append(item)
+    return [item for cases in by_function.values() for item in cases[::one_in]]
 
 
 def pytest_runtest_setup(item):
@@ -38,24 +85,50 @@ def route(request):
     return request.param
 
 
+def _installed_library(device):
+    from warp_rnnt._install import loader
+
+    library = loader.library_for(device)
+    if library is None:
+        # Otherwise the portable path would pass the tests on the library's behalf.
+        pytest.fail(f"no library loads for {device}; `python -m warp_rnnt doctor` says why")
+    return library
+
+
+@pytest.fixture(scope="session")
+def substitute_backend(pytestconfig):
+    """What the options put on the cpu route, or None."""
+    import torch
+    from emulator import stand_in
+
+    from warp_rnnt._backends.native import NativeBackend
+
+    path = pytestconfig.getoption("--library")
+    library = path and ctypes.CDLL(os.path.abspath(path))
+    for kind, option in EMULATORS.items():
+        if pytestconfig.getoption(option):
+            library = library or _installed_library(torch.device("cpu"))
+            driver = stand_in.attach(library, kind, pytestconfig.getoption(option))
+            yield NativeBackend(library, gpu=0)
+            assert driver.emulator_launches() > 0, "no test reached the emulator"
+            return
+    yield library and NativeBackend(library)
+
+
 @pytest.fixture
 def device(route, request, monkeypatch):
     """A torch.device whose losses are computed by the back end that `route` names."""
     import torch
 
     from warp_rnnt import _backends
-    from warp_rnnt._backends.native import NativeBackend
     from warp_rnnt._backends.portable import PortableBackend
-    from warp_rnnt._install import loader
 
     device = torch.device("cuda", 0) if route == "gpu" else torch.device("cpu")
-    library = request.config.getoption("--library")
+    substitute = request.getfixturevalue("substitute_backend") if route == "cpu" else None
     if route == "portable":
         monkeypatch.setitem(_backends.BY_DEVICE, device, PortableBackend())
-    elif route == "cpu" and library:
-        backend = NativeBackend(ctypes.CDLL(os.path.abspath(library)))
-        monkeypatch.setitem(_backends.BY_DEVICE, device, backend)
-    elif loader.library_for(device) is None:
-        # Otherwise the portable path would pass the tests on the library's behalf.
-        pytest.fail(f"no library loads for {device}; `python -m warp_rnnt doctor` says why")
+    elif substitute:
+        monkeypatch.setitem(_backends.BY_DEVICE, device, substitute)
+    else:
+        _installed_library(device)
     return device

@@ -1,11 +1,17 @@
-// Kernels with planted faults, which the emulator must expose.
-#include <hip/hip_runtime.h>
+// A kernel with planted faults, which the emulator must expose.
+#include "gpu/kernels/amd.h"
 
 namespace {
 
 enum Fault { kNone, kOutOfBounds, kLoneBarrier, kLoneShuffle, kMissingBarrier };
 
-__global__ void reverse(int* values, int fault) {
+struct Arguments {
+  int* values;
+  int fault;
+};
+
+void reverse(const void* arguments) {
+  const auto [values, fault] = *static_cast<const Arguments*>(arguments);
   __shared__ int staged[128];
   const int thread = threadIdx.x;
   staged[thread] = values[thread + (fault == kOutOfBounds)];
@@ -17,12 +23,12 @@ __global__ void reverse(int* values, int fault) {
 }  // namespace
 
 // Returns how many values are wrong.
-extern "C" int run(int fault) {
-  int* values = new int[128];
-  for (int i = 0; i < 128; ++i) values[i] = i + 1;
-  hipLaunchKernelGGL(reverse, dim3(1), dim3(128), 0, nullptr, values, fault);
+extern "C" __attribute__((visibility("default"))) int run(int fault, int lanes) {
+  const Arguments arguments = {new int[128], fault};
+  for (int i = 0; i < 128; ++i) arguments.values[i] = i + 1;
+  emulator::run(reverse, &arguments, 1, 128, lanes);
   int wrong = 0;
-  for (int i = 0; i < 128; ++i) wrong += values[i] != 128 - i;
-  delete[] values;
+  for (int i = 0; i < 128; ++i) wrong += arguments.values[i] != 128 - i;
+  delete[] arguments.values;
   return wrong;
 }

@@ -1,0 +1,97 @@
+"""Builds the stand-in driver, and the host library with sanitizers. Objects are cached."""
+
+import hashlib
+import platform
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
+COMMON = ["-std=c++17", "-g1", "-fvisibility=hidden", "-Wno-psabi", "-fno-strict-aliasing"]
+ADDRESS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
+THREAD = ["-fsanitize=thread"]
+# The stand-in's gpu/kernels/amd.h must be found first.
+DEVICE = ["-x", "c++", "-D__HIP__", "-D__HIPCC__", "-Itests/emulator/device", "-Itests/emulator"]
+SCHEDULER = ("tests/emulator/scheduler.cpp", ["-O2", "-fcf-protection=none"])
+FACES = [(f"tests/emulator/{name}.cpp", ["-O1"]) for name in ("gpus", "cuda", "hip")]
+# The steps that the sweep takes between barriers, on each maker's GPUs.
+CHUNKS = {"cuda": 10, "hip": 8}
+
+
+class Compiler(NamedTuple):
+    command: tuple = ("g++", "-fPIC", "-pthread")
+    link: tuple = ("-ldl",)
+    env: dict = None
+
+    def __call__(self, *words):
+        command = [*self.command, *map(str, words)]
+        return subprocess.check_output(command, cwd=ROOT, env=self.env)
+
+
+NATIVE = Compiler()
+
+
+def shared_library(name, units, flags=(), compiler=NATIVE):
+    """Compiles and links (source, flags) pairs. Sources are relative to the repository."""
+    from pipeline.support.cache import cached
+
+    version = compiler("--version")
+
+    def compile_unit(unit):
+        source, own_flags = unit
+        words = [*COMMON, *own_flags, "-Icsrc", source]
+        text = hashlib.sha256(compiler(*words, "-E", "-fno-working-directory")).hexdigest()
+        inputs = (compiler.command, version, words, text)
+        return cached("test-object", inputs, lambda to: compiler(*words, "-c", "-o", to / "unit.o"))
+
+    with ThreadPoolExecutor(2) as pool:
+        objects = [folder / "unit.o" for folder in pool.map(compile_unit, units)]
+    words = ["-shared", *objects, *flags, *compiler.link]
+    if not name.endswith(".dll"):
+        words.append(f"-Wl,-soname,{name}")
+    return cached("test-library", words, lambda to: compiler(*words, "-o", to / name)) / name
+
+
+def idle_driver(name="libidle.so", compiler=NATIVE):
+    """A stand-in whose kernels do nothing. Once loaded, it is found by `name`."""
+    return shared_library(name, [*FACES, ("tests/emulator/idle.cpp", [])], compiler=compiler)
+
+
+def driver(kind, sanitizer=(), name="libemulator.so", compiler=NATIVE, extra=()):
+    """A stand-in that runs the real kernels, as they are compiled for "cuda" or "hip"."""
+    flags = [*extra, *DEVICE, "-O1", *sanitizer, f"-DWRNNT_SWEEP_CHUNK={CHUNKS[kind]}"]
+    units = [("tests/emulator/kernels.cpp", flags), SCHEDULER, *FACES]
+    return shared_library(name, units, sanitizer, compiler)
+
+
+def host_library(sanitizer=(), avx2=True):
+    """The library of the base wheel: the CPU code and the launcher."""
+    avx2 = avx2 and platform.machine() == "x86_64"
+    units = []
+    for path in sorted(ROOT.glob("csrc/**/*.cpp")):
+        flags = ["-O1", *sanitizer]
+        if path.stem.endswith("_avx2"):
+            if not avx2:
+                continue
+            flags += ["-mavx2", "-mfma", "-mf16c"]
+        elif not avx2 and "WRNNT_BASELINE_ONLY" in path.read_text():
+            flags.append("-DWRNNT_BASELINE_ONLY")
+        units.append((str(path.relative_to(ROOT)), flags))
+    return shared_library("libwarp_rnnt_tested.so", units, sanitizer)
+
+
+def variables(sanitizer):
+    """What an unsanitized Python needs in its environment to load a sanitized library."""
+    if not sanitizer:
+        return {}
+    # It must find the C++ runtime at start-up, or torch's first exception kills the process.
+    runtimes = ("libtsan.so" if sanitizer == THREAD else "libasan.so", "libstdc++.so")
+    preload = [NATIVE(f"-print-file-name={name}").decode().strip() for name in runtimes]
+    return {
+        "LD_PRELOAD": " ".join(preload),
+        "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:malloc_context_size=0:"
+        "allocator_may_return_null=1",
+        "TSAN_OPTIONS": "halt_on_error=1:report_thread_leaks=0:allocator_may_return_null=1",
+    }

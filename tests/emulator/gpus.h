@@ -1,0 +1,65 @@
+// The emulated GPUs, behind both the stand-in CUDA driver and the stand-in HIP runtime.
+#pragma once
+
+#include "scheduler.h"
+
+#ifdef _WIN32
+#define EXPORT extern "C" __declspec(dllexport)
+#else
+#define EXPORT extern "C" __attribute__((visibility("default")))
+#endif
+
+namespace emulator {
+
+constexpr int kGpus = 3;
+
+// CUDA's numbers, which HIP shares where it has the error.
+enum Error {
+  kInvalidValue = 1,
+  kOutOfMemory = 2,
+  kNotInitialized = 3,
+  kInvalidDevice = 101,
+  kInvalidContext = 201,
+  kNoBinaryForGpu = 209,
+  kInvalidHandle = 400,
+  kNotFound = 500,
+  kOutOfResources = 701,
+  kCaptureUnsupported = 900,
+};
+
+// The handles. Each belongs to one GPU.
+struct Module {
+  int gpu;
+};
+struct Function {
+  int gpu;
+  Kernel kernel;
+  char name[96];
+};
+struct Stream {
+  int gpu;
+};
+
+struct Launch {
+  Function* function;
+  unsigned blocks[3], threads[3], shared_bytes;
+  Stream* stream;
+  void** arguments;
+  void** extra;
+};
+
+// The error that a test has planned for this call, or 0.
+int planned_error(const char* call);
+const char* error_name(int error, bool hip);  // null if unknown
+const char* error_text(int error);
+unsigned long long free_memory();
+
+// `gpu` is the calling thread's current one.
+int exchange_capture_mode(int* mode);
+int load_module(int gpu, Module** module);
+int unload_module(Module* module);
+int get_function(Function** function, const Module& module, const char* name);
+int get_function_attribute(int* value, int attribute);
+int launch(int gpu, const Launch& launch, int lanes);
+
+}  // namespace emulator

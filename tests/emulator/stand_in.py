@@ -1,0 +1,45 @@
+"""Drives the stand-in driver, and the launcher's side of it. It needs neither torch nor g++."""
+
+import ctypes
+import os
+import struct
+
+KINDS = {"cuda": 0, "hip": 1}
+# The least that the launcher takes for device code. The stand-in's kernels are compiled into it.
+IMAGES = {
+    "cuda": struct.pack("<IHHQ", 0xBA55ED50, 1, 16, 48) + bytes(48),
+    "hip": struct.pack("<4s36xQ10xHH2x", b"\x7fELF", 64, 64, 1) + bytes(64),
+}
+PTX = b".version 6.4\n.target sm_37\n\0"
+
+
+def open_driver(path):
+    """Loads a stand-in. Its emulator_* functions, which tests use, are in gpus.cpp."""
+    driver = ctypes.CDLL(os.path.abspath(path))
+    driver.emulator_new_stream.restype = driver.emulator_last_stream.restype = ctypes.c_void_p
+    driver.emulator_last_kernel.restype = ctypes.c_char_p
+    return driver
+
+
+def _with_message(function, *arguments):
+    message = ctypes.create_string_buffer(1024)
+    return function(*arguments, message, len(message)), message.value.decode()
+
+
+def bind(library, kind, name):
+    """Returns the status and the message."""
+    return _with_message(library.wrnnt_gpu_bind, KINDS[kind], os.fsencode(name))
+
+
+def load(library, gpu, image):
+    """Returns the status and the message."""
+    return _with_message(library.wrnnt_gpu_load, gpu, image, ctypes.c_longlong(len(image)))
+
+
+def attach(library, kind, path):
+    """Makes `library` launch on GPU 0 of the stand-in at `path`, and returns the stand-in."""
+    driver = open_driver(path)
+    # By its name alone, as a real driver is found.
+    assert bind(library, kind, os.path.basename(path)) == (0, "")
+    assert load(library, 0, IMAGES[kind]) == (0, "")
+    return driver

@@ -1,0 +1,328 @@
+"""The launcher against stand-ins for the CUDA driver and the HIP runtime. No GPU takes part."""
+
+import ctypes
+import os
+import re
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from emulator import build, stand_in
+from emulator.stand_in import IMAGES, PTX
+
+from . import launcher
+from .launcher import Status
+
+pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+LOAD = {"cuda": "cuModuleLoadDataEx", "hip": "hipModuleLoadData"}
+GET = {"cuda": "cuModuleGetFunction", "hip": "hipModuleGetFunction"}
+LAUNCH = {"cuda": "cuLaunchKernel", "hip": "hipModuleLaunchKernel"}
+OK = (0, "")
+
+
+class Process:
+    """A launcher and a driver that nothing has used yet. Copies of a library share no state."""
+
+    def __init__(self, kind, libraries, folder):
+        self.kind = kind
+        self.launcher = launcher.open_launcher(shutil.copy(libraries[0], folder))
+        self.path = shutil.copy(libraries[1], folder)
+        self.driver = stand_in.open_driver(self.path)
+
+    def bind(self, path=None):
+        return stand_in.bind(self.launcher, self.kind, path or self.path)
+
+    def load(self, gpu=0, image=None):
+        return stand_in.load(self.launcher, gpu, IMAGES[self.kind] if image is None else image)
+
+    def launch(self, gpu=0, stream=None, kernel=0, blocks=1, threads=32):
+        return self.launcher.test_launch(gpu, stream, kernel, blocks, threads)
+
+    def fail(self, call, error, after=0, times=1):
+        self.driver.emulator_fail(call.encode(), error, after, times)
+
+    def make_current(self, gpu):
+        if self.kind == "hip":
+            assert self.driver.hipSetDevice(gpu) == 0
+            return
+        context = ctypes.c_void_p()
+        assert self.driver.cuInit(0) == 0
+        assert self.driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), gpu) == 0
+        assert self.driver.cuCtxPushCurrent_v2(context) == 0
+
+    def thread_state(self):
+        """What torch would find: its context, device and capture mode, and any error left over."""
+        device = ctypes.c_int()
+        self.driver.hipGetDevice(ctypes.byref(device))
+        mode, error = self.driver.emulator_capture_mode(), self.driver.hipGetLastError()
+        return self.driver.emulator_cuda_gpu(), device.value, mode, error
+
+
+@pytest.fixture(scope="module")
+def libraries():
+    return launcher.compiled(), build.idle_driver()
+
+
+@pytest.fixture(scope="module")
+def kernels():
+    return launcher.kernel_names()
+
+
+@pytest.fixture(params=["cuda", "hip"])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def unbound(kind, libraries, tmp_path):
+    return Process(kind, libraries, tmp_path)
+
+
+@pytest.fixture
+def process(unbound):
+    assert unbound.bind() == OK
+    return unbound
+
+
+def only(kind):
+    return pytest.mark.parametrize("kind", [kind])
+
+
+def test_statuses_are_the_header_s_and_each_has_its_own_text(unbound):
+    header = (launcher.CSRC / "abi/gpu.h").read_text()
+    declared = {name: int(value) for name, value in re.findall(r"WRNNT_(\w+) = (-\d+)", header)}
+    assert declared == {status.name: status.value for status in Status}
+    texts = {unbound.launcher.test_status_text(status) for status in [*Status, -99]}
+    assert len(texts) == len(Status) + 1
+
+
+def test_a_driver_that_is_not_in_the_process_is_not_loaded(unbound, tmp_path):
+    path = str(shutil.copy(unbound.path, tmp_path / "second.so"))
+    assert unbound.bind(path) == (Status.NO_DRIVER, f"{path} is not loaded in this process")
+    with pytest.raises(OSError):
+        ctypes.CDLL(path, mode=os.RTLD_NOLOAD)
+    assert unbound.load()[0] == Status.NO_DRIVER
+    assert unbound.launch() == Status.NOT_LOADED
+
+
+def test_each_missing_function_is_named(unbound, tmp_path):
+    calls = launcher.driver_calls(unbound.kind)
+    assert len(calls) > 10
+    with open(unbound.path, "rb") as file:
+        whole = file.read()
+    for call in calls:
+        path = tmp_path / f"without-{call}.so"
+        path.write_bytes(whole.replace(f"{call}\0".encode(), f"{call[:-1]}_\0".encode()))
+        ctypes.CDLL(str(path))
+        assert unbound.bind(path) == (Status.MISSING_SYMBOL, f"{path} has no function {call}")
+    assert unbound.bind() == OK
+
+
+def test_one_driver_serves_a_process(process, tmp_path):
+    assert process.bind() == OK
+    other = str(shutil.copy(process.path, tmp_path / "second.so"))
+    ctypes.CDLL(other)
+    assert process.bind(other)[0] == Status.OTHER_DRIVER
+    assert process.load() == OK
+    assert process.driver.emulator_modules() == 1
+
+
+def test_each_kernel_is_launched_by_its_own_name(process, kernels):
+    assert process.load() == OK
+    launched = []
+    for index in range(len(kernels)):
+        assert process.launch(kernel=index) == 0
+        launched.append(process.driver.emulator_last_kernel().decode())
+    assert launched == kernels != []
+
+
+@pytest.mark.parametrize("current", [None, 0, 1, 2])
+def test_any_context_may_be_current_and_stays_so(process, current):
+    if current is not None:
+        process.make_current(current)
+    before = process.thread_state()
+    assert process.load(gpu=1) == OK
+    assert process.thread_state() == before
+    assert process.launch(gpu=1) == 0
+    assert process.driver.emulator_last_gpu() == 1
+    assert process.thread_state() == before
+    assert process.launch(gpu=0) == Status.NOT_LOADED
+
+
+def test_new_threads_bind_load_and_launch_at_once(unbound):
+    start = threading.Barrier(6)
+
+    def work(gpu):
+        start.wait()
+        before = unbound.thread_state()
+        assert (unbound.bind(), unbound.load(gpu)) == (OK, OK)
+        stream = unbound.driver.emulator_new_stream(gpu)
+        for _ in range(100):
+            assert unbound.launch(gpu, stream) == 0
+        assert unbound.thread_state() == before
+        return unbound.driver.emulator_last_gpu()
+
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(work, [0, 1, 2] * 2)) == [0, 1, 2] * 2
+    assert unbound.driver.emulator_launches() == 600
+
+
+def test_the_caller_s_stream_is_used(process):
+    assert process.load(gpu=2) == OK
+    for stream in (process.driver.emulator_new_stream(2), None):
+        assert process.launch(2, stream) == 0
+        assert process.driver.emulator_last_stream() == stream
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize(
+    ("kind", "parent_used_gpu", "expected"),
+    [("cuda", False, 0), ("hip", False, 0), ("cuda", True, Status.BAD_GPU)],
+)
+def test_a_forked_child(process, parent_used_gpu, expected):
+    if parent_used_gpu:
+        assert process.load() == OK
+    child = os.fork()
+    if child == 0:
+        try:
+            os._exit(abs(process.load()[0] or process.launch()))
+        finally:
+            os._exit(99)
+    assert os.waitpid(child, 0)[1] == -expected << 8
+
+
+def test_a_first_call_inside_a_graph_capture(process):
+    before = process.thread_state()
+    process.driver.emulator_begin_capture()
+    assert (process.load(), process.launch()) == (OK, 0)
+    assert process.driver.emulator_end_capture()
+    assert process.thread_state() == before
+
+
+def test_an_image_cut_anywhere_never_reaches_the_driver(process):
+    whole = IMAGES[process.kind]
+    for size in range(len(whole)):
+        status, message = process.load(image=whole[:size])
+        assert (status, message[:18]) == (Status.DAMAGED_IMAGE, "the device code is"), size
+    assert process.driver.emulator_modules() == 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "image", "cause"),
+    [
+        ("cuda", IMAGES["hip"], "is neither a fat binary nor PTX"),
+        ("cuda", PTX[:-1], "is neither a fat binary nor PTX"),
+        ("cuda", bytes(4096), "is neither a fat binary nor PTX"),
+        ("cuda", IMAGES["cuda"][:8] + b"\xff" * 56, "is cut short"),
+        ("hip", IMAGES["cuda"], "is not an AMD code object"),
+        ("hip", IMAGES["hip"][:40] + b"\xff" * 88, "is cut short"),
+    ],
+    ids=["elf", "no-nul", "zeros", "huge-body", "fat-binary", "huge-offset"],
+)
+def test_what_is_not_device_code(process, image, cause):
+    assert process.load(image=image) == (Status.DAMAGED_IMAGE, f"the device code {cause}")
+
+
+@only("cuda")
+def test_a_failed_jit_gives_its_log_and_the_next_image_loads(process):
+    process.fail(LOAD["cuda"], 218)
+    status, message = process.load(image=PTX)
+    assert status == Status.JIT_FAILED
+    assert message.endswith("(CUDA_ERROR_INVALID_PTX); ptxas: line 1 is wrong")
+    assert (process.load(image=PTX), process.launch()) == (OK, 0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "call", "error", "status", "words"),
+    [
+        ("cuda", "cuInit", 100, Status.BAD_GPU, "use this GPU: no device"),
+        ("cuda", "cuDevicePrimaryCtxRetain", 2, Status.TRY_AGAIN, "out of memory"),
+        ("cuda", "cuDevicePrimaryCtxRetain", 46, Status.TRY_AGAIN, "device busy"),
+        ("cuda", "cuCtxPushCurrent_v2", 700, Status.REFUSED_IMAGE, "illegal address"),
+        ("cuda", LOAD["cuda"], 200, Status.DAMAGED_IMAGE, "invalid image"),
+        ("cuda", LOAD["cuda"], 209, Status.REFUSED_IMAGE, "CUDA_ERROR_NO_BINARY_FOR_GPU"),
+        ("cuda", LOAD["cuda"], 221, Status.JIT_FAILED, "no JIT compiler"),
+        ("cuda", LOAD["cuda"], 222, Status.JIT_FAILED, "unsupported PTX"),
+        ("cuda", LOAD["cuda"], 12345, Status.REFUSED_IMAGE, "the driver does not know"),
+        ("cuda", GET["cuda"], 2, Status.TRY_AGAIN, "load the kernel wrnnt_"),
+        ("cuda", "cuFuncGetAttribute", 209, Status.REFUSED_IMAGE, "load the kernel wrnnt_"),
+        ("hip", "hipGetDevice", 100, Status.BAD_GPU, "use this GPU: no device"),
+        ("hip", LOAD["hip"], 2, Status.TRY_AGAIN, "out of memory"),
+        ("hip", LOAD["hip"], 200, Status.DAMAGED_IMAGE, "invalid image"),
+        ("hip", LOAD["hip"], 209, Status.REFUSED_IMAGE, "hipErrorNoBinaryForGpu"),
+        ("hip", LOAD["hip"], 218, Status.REFUSED_IMAGE, "invalid kernel file"),
+        ("hip", GET["hip"], 12345, Status.REFUSED_IMAGE, "unknown error"),
+    ],
+)
+def test_a_failed_load_is_explained_and_changes_nothing(process, call, error, status, words):
+    before = process.thread_state()
+    process.fail(call, error)
+    result = process.load(gpu=1)
+    assert result[0] == status and words in result[1], result
+    assert process.thread_state() == before
+    assert process.driver.emulator_modules() == 0
+    assert process.launch(gpu=1) == Status.NOT_LOADED
+    assert (process.load(gpu=1), process.launch(gpu=1)) == (OK, 0)
+
+
+def test_the_last_kernel_is_missed_at_once_and_the_earlier_image_stays(process, kernels):
+    assert process.load() == OK
+    process.fail(GET[process.kind], 500, after=len(kernels) - 1)
+    status, message = process.load()
+    assert status == Status.DAMAGED_IMAGE and f"kernel {kernels[-1]}:" in message
+    assert process.launch(kernel=len(kernels) - 1) == 0
+
+
+def test_a_full_gpu_is_worth_another_try(process):
+    process.driver.emulator_set_free_mebibytes(0)
+    status, message = process.load()
+    assert status == Status.TRY_AGAIN and "memory" in message
+    process.driver.emulator_set_free_mebibytes(1)
+    assert (process.load(), process.launch()) == (OK, 0)
+
+
+@pytest.mark.parametrize("gpu", [-1, 3, 128])
+def test_a_gpu_that_is_not_there(process, gpu):
+    before = process.thread_state()
+    assert process.load(gpu)[0] == Status.BAD_GPU
+    assert process.launch(gpu) == Status.NOT_LOADED
+    assert process.thread_state() == before
+
+
+def test_a_long_message_is_cut_to_fit(unbound):
+    buffer = ctypes.create_string_buffer(b"#" * 16)
+    assert unbound.launcher.wrnnt_gpu_bind(0, b"libabsent.so", buffer, 8) == Status.NO_DRIVER
+    assert buffer.raw == b"libabse\0########\0"
+
+
+def test_a_failed_launch_gives_the_driver_s_error_and_leaves_none_for_torch(process):
+    assert process.load(gpu=1) == OK
+    before = process.thread_state()
+    process.fail(LAUNCH[process.kind], 700)
+    assert process.launch(gpu=1) == 700
+    assert process.launcher.test_status_text(700) == b"illegal address"
+    assert process.thread_state() == before
+
+
+@only("hip")
+def test_torch_s_earlier_error_is_not_taken_for_ours(process):
+    assert process.driver.hipSetDevice(7) != 0
+    assert (process.load(), process.launch()) == (OK, 0)
+
+
+@pytest.mark.parametrize(("kind", "most"), [("cuda", 2**31 - 1), ("hip", 2**24 - 1)])
+def test_the_limits_of_a_grid(process, most):
+    assert process.load() == OK
+    assert process.launch(blocks=0) == 0
+    assert process.launch(blocks=most + 1, threads=256) == Status.TOO_MANY_BLOCKS
+    assert process.launch(blocks=2**32 + 1, threads=256) == Status.TOO_MANY_BLOCKS
+    assert process.driver.emulator_launches() == 0
+    assert process.launch(blocks=most, threads=256) == 0
+
+
+def test_each_gpu_has_its_own_limit_on_threads(process):
+    assert process.load(gpu=0) == OK
+    process.driver.emulator_limit_threads(256)
+    assert process.load(gpu=1) == OK
+    assert [process.launcher.test_max_threads(gpu, 0) for gpu in (0, 1)] == [1024, 256]

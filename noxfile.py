@@ -8,10 +8,11 @@ import nox
 
 sys.path.insert(0, str(Path(__file__).parent))
 
-from pipeline import BuildError, cli
-from pipeline.environment import python_with
-from pipeline.orders import visible_gpus
-from pipeline.project import read_sources, requirements
+from pipeline import BuildError
+from pipeline.commands import cli
+from pipeline.matrix.orders import visible_gpus
+from pipeline.support.project import read_sources, requirements
+from pipeline.toolchain.python import python_with
 
 nox.needs_version = ">=2024.3.2"
 nox.options.sessions = ["tests", "lint"]
@@ -40,9 +41,9 @@ def _pipeline(session: nox.Session, *arguments: str) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Run the tests. Those that need a GPU skip without one."""
+    """Run the tests, or with `-- -m quick` the quick tier. GPU tests skip without a GPU."""
     _install(session, "test", "extras", "toolchain", "release")
-    session.run("python", "-m", "pytest", *session.posargs)
+    session.run("python", "-m", "pytest", "--numprocesses=auto", *session.posargs)
 
 
 @nox.session
@@ -52,6 +53,7 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
+    session.run("lint-imports", "--no-cache")
     native = [n for n in read_sources("csrc", "tests") if n.endswith((".h", ".cpp", ".cu", ".cuh"))]
     session.run("clang-format", "--dry-run", "--Werror", *native)
     session.run("zizmor", "--offline", ".github")

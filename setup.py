@@ -1,4 +1,4 @@
-"""Source installs. pyproject.toml has the metadata, and pipeline/source.py does the compiling."""
+"""Source installs. pyproject.toml has the metadata, and pipeline/ does the compiling."""
 
 import sys
 from pathlib import Path
@@ -8,7 +8,9 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 if sys.platform == "win32":
-    sys.exit("warp-rnnt does not build on Windows. Install it under WSL.")
+    sys.exit(
+        "warp-rnnt does not build on Windows. Install its wheel, which a Linux machine builds."
+    )
 
 ROOT = Path(__file__).resolve().parent
 sys.path.insert(0, str(ROOT))
@@ -21,17 +23,21 @@ class NativeDistribution(Distribution):
 
 class BuildLibraries(build_ext):
     def run(self) -> None:
-        from pipeline import BuildError, source
+        from pipeline import BuildError
+        from pipeline.commands import source
+        from pipeline.compile.steps import run_afresh, run_cached
 
-        top = ROOT if self.editable_mode or self.inplace else Path(self.build_lib)
+        # Only a checkout that is being worked on is built often enough to deserve a cache.
+        in_place = self.editable_mode or self.inplace
+        top, run = (ROOT, run_cached) if in_place else (Path(self.build_lib), run_afresh)
         try:
-            source.build_into(top / "warp_rnnt" / "_lib")
+            source.build_into(top / "warp_rnnt" / "_lib", run=run)
         except BuildError as error:
             sys.exit(f"warp-rnnt: {error}")
 
 
 class AnyPythonWheel(bdist_wheel):
-    """The libraries link neither libpython nor libtorch."""
+    """The library links neither libpython nor libtorch."""
 
     def get_tag(self) -> tuple[str, str, str]:
         return "py3", "none", super().get_tag()[2]

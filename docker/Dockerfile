@@ -1,5 +1,5 @@
-# One variant's toolchain, fetched by the same recipe as a local build, in an image that
-# cibuildwheel accepts. Build it with `nox -s build -- --container VARIANT`.
+# One wheel's toolchain, fetched by the same recipe as a local build, in an image that
+# cibuildwheel accepts. Build it with `nox -s build -- --container NAME`.
 ARG BASE_IMAGE=docker.io/library/debian:bookworm-20250520-slim@sha256:90522eeb7e5923ee2b871c639059537b30521272f10ca86fdbbbb2b75a8c40cd
 FROM ${BASE_IMAGE}
 
@@ -15,16 +15,15 @@ RUN --mount=type=secret,id=certificates \
     && ln -s cp311-cp311 /opt/python/cp39-cp39 \
     && /opt/python/cp311-cp311/bin/pip install --no-cache-dir ${REQUIREMENTS}
 
-ARG VARIANT
-ARG WARP_RNNT_DEBIAN_MIRROR
+ARG TOOLCHAIN
 ENV WARP_RNNT_CACHE=/opt/warp-rnnt
 WORKDIR /recipe
 COPY variants.toml ./
 COPY pipeline pipeline
-COPY warp_rnnt warp_rnnt
+COPY warp_rnnt/_version.py warp_rnnt/
 RUN --mount=type=secret,id=certificates \
     if [ -s /run/secrets/certificates ]; then \
         export PIP_CERT=/run/secrets/certificates SSL_CERT_FILE=/run/secrets/certificates; \
     fi \
-    && /opt/python/cp311-cp311/bin/python -m pipeline fetch "${VARIANT}" \
+    && /opt/python/cp311-cp311/bin/python -m pipeline fetch "${TOOLCHAIN}" \
     && rm -rf "${WARP_RNNT_CACHE}"/conda-*

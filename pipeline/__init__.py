@@ -1,4 +1,8 @@
-"""Builds warp-rnnt's wheels: matrix > toolchain > compile > wheel > audit > index."""
+"""Builds warp-rnnt's wheels.
+
+A wheel passes through the folders in this order, and each imports only those before it:
+support, matrix, toolchain, compile, package, audit, commands.
+"""
 
 from pathlib import Path
 

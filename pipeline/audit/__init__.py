@@ -1,0 +1,1 @@
+"""Checks a wheel before it reaches dist/, trusting only its bytes."""

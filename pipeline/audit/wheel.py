@@ -1,0 +1,84 @@
+"""What every wheel must be: its name, size, files and metadata."""
+
+from __future__ import annotations
+
+import email
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from .. import BuildError
+from ..compile.steps import Files
+from ..matrix.platforms import LIBRARIES, Platform
+from ..matrix.variants import Variant, matrix_json
+from ..package.archives import read_wheel, record
+from ..package.manifest import MANIFEST
+from ..package.wheels import package_of, tags_of, wheel_name
+from ..support.project import CSRC, VERSION, exports, kernels, metadata
+from . import device, host
+
+MAX_BYTES = 15_000_000
+
+
+def audit(wheel: Path, product: Platform | Variant, csrc: Path = CSRC) -> None:
+    """Raises unless `wheel` is a sound wheel of this platform or variant."""
+    if problems := list(_problems(wheel, product, csrc)):
+        raise BuildError("The wheel failed its audit. " + "\n".join(problems))
+
+
+def _problems(wheel: Path, product: Platform | Variant, csrc: Path) -> Iterator[str]:
+    if wheel.name != wheel_name(product):
+        yield f"It is named {wheel.name}, not {wheel_name(product)}."
+        return
+    if wheel.stat().st_size > MAX_BYTES:
+        yield f"It has {wheel.stat().st_size:,} bytes, over the limit of {MAX_BYTES:,}."
+    files, package = read_wheel(wheel), package_of(product)
+    info = f"{package}-{VERSION}.dist-info"
+    if isinstance(product, Variant):
+        own = [MANIFEST, *device.files_of(product)]
+    else:
+        own = ["_lib/matrix.json", f"_lib/{LIBRARIES[product.os]}"]
+    required = [f"{package}/{name}" for name in own]
+    required += [f"{info}/{name}" for name in ("METADATA", "WHEEL", "RECORD")]
+    if missing := [name for name in required if name not in files]:
+        yield f"It lacks {', '.join(missing)}."
+        return
+
+    for name in files.keys() - required:
+        python = package == "warp_rnnt" and re.fullmatch(r"warp_rnnt/.*(\.pyi?|py\.typed)", name)
+        if not python and not name.startswith(f"{info}/licenses/"):
+            yield f"It bundles {name}, which does not belong in it."
+    yield from _metadata_problems(files, info, product)
+    code = {name: files[f"{package}/{name}"] for name in own}
+    described = code.pop(own[0])
+    if isinstance(product, Variant):
+        yield from device.problems(product, described, code, kernels(csrc))
+    else:
+        if described != matrix_json().encode():
+            yield "Its matrix.json differs from variants.toml."
+        yield from host.problems(product, code[own[1]], wheel, exports(csrc))
+
+
+def _metadata_problems(files: Files, info: str, product: Platform | Variant) -> Iterator[str]:
+    project, variant = metadata(), isinstance(product, Variant)
+    expected = {
+        "METADATA": {
+            "Name": [package_of(product).replace("_", "-")],
+            "Version": [VERSION],
+            "Requires-Python": [project["requires-python"]],
+            "Requires-Dist": [f"warp-rnnt=={VERSION}"] if variant else project["dependencies"],
+            # An installer that cannot meet an extra falls back to the unrelated 0.7.0.
+            "Provides-Extra": [],
+        },
+        "WHEEL": {
+            "Tag": [f"py3-none-{tag}" for tag in tags_of(product)],
+            "Root-Is-Purelib": ["true" if variant else "false"],
+        },
+    }
+    for name, fields in expected.items():
+        message = email.message_from_bytes(files[f"{info}/{name}"])
+        for field, values in fields.items():
+            if message.get_all(field, []) != values:
+                yield f"{name} has {field} {message.get_all(field, [])}, not {values}."
+    if files[f"{info}/RECORD"] != record(files, f"{info}/RECORD"):
+        yield "Its RECORD does not match its files."

@@ -1,0 +1,1 @@
+"""What `python -m pipeline` and `pip install .` run."""

@@ -1,0 +1,1 @@
+"""Turns csrc/ into the host library and into device code."""

@@ -1,0 +1,1 @@
+"""What to build: the platforms, the variants and their targets."""

@@ -1,0 +1,171 @@
+"""Reads and checks variants.toml."""
+
+from __future__ import annotations
+
+import datetime
+import difflib
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .. import ROOT, BuildError
+from ..support.project import read_toml
+from .platforms import PLATFORMS
+from .targets import VARIABLES, Targets, parse, ptx_of
+
+_PREFIXES = {"cuda": "cu", "rocm": "rocm"}
+_RECIPE_KEYS = {"conda": list, "pypi": list}
+_FORMATS = {
+    "toolkit": (r"\d+\.\d+", "major.minor, such as 12.1"),
+    "driver": (r"\d+(\.\d+)*", "a version, such as 525.60.13"),
+    "pypi": (r"\S+==\S+ --hash=sha256:[0-9a-f]{64}", "NAME==VERSION --hash=sha256:DIGEST"),
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Everything that makes up one toolchain."""
+
+    conda: tuple[str, ...]
+    pypi: tuple[str, ...]
+    conda_date: datetime.date
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One wheel of device code: a toolchain, and the GPUs to compile for."""
+
+    name: str
+    platform: str  # cuda or rocm
+    toolkit: str
+    listed: Targets  # as TORCH_CUDA_ARCH_LIST or PYTORCH_ROCM_ARCH gives them
+    can_build: tuple[str, ...]
+    recipe: Recipe
+    driver: str | None = None
+    code_object: int | None = None
+    ptx_only: bool = False
+    default: bool = False
+    run_on: tuple[str, ...] = ()
+
+    @property
+    def targets(self) -> Targets:
+        """What the wheel holds. With no assembler, PTX of the oldest card serves them all."""
+        return Targets(ptx=(ptx_of(self.listed.chips[0]),)) if self.ptx_only else self.listed
+
+    def entry(self) -> dict[str, Any]:
+        return entry(self.name, self.platform, self.toolkit, self.targets, self.driver)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    base: Mapping[str, Recipe]  # by platform
+    tools: Mapping[str, Recipe]
+    variants: Mapping[str, Variant]
+
+    def builders_of(self, chip: str) -> list[str]:
+        """The variants whose toolkit can compile for this chip."""
+        return [name for name, variant in self.variants.items() if chip in variant.can_build]
+
+
+def entry(
+    name: str, platform: str, toolkit: str, targets: Targets, driver: str | None
+) -> dict[str, Any]:
+    """What selection knows of a variant, both in matrix.json and in its manifest."""
+    return {
+        "variant": name,
+        "platform": platform,
+        "toolkit": toolkit,
+        "targets": list(targets.machine),
+        "ptx": list(targets.ptx),
+        "driver": driver,
+    }
+
+
+def matrix_json() -> str:
+    entries = [variant.entry() for variant in load().variants.values()]
+    platforms = [{"os": platform.os, "cpu": platform.cpu} for platform in PLATFORMS.values()]
+    return json.dumps({"variants": entries, "platforms": platforms}, indent=1) + "\n"
+
+
+def release_of(toolkit: str) -> tuple[int, ...]:
+    """Orders toolkits, so that 6.10 comes after 6.4."""
+    return tuple(map(int, toolkit.split(".")))
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    choices = list(choices)
+    close = difflib.get_close_matches(word, choices, n=1)
+    guess = f"Did you mean {close[0]}? " if close else ""
+    return f"{guess}The choices are {', '.join(choices)}."
+
+
+def load(path: Path = ROOT / "variants.toml") -> Matrix:
+    top = read_toml(path)
+    try:
+        return _matrix(top)
+    except BuildError as error:
+        raise BuildError(f"{path.name}: {error}") from None
+
+
+def _matrix(top: dict[str, Any]) -> Matrix:
+    _check(top, "", {"conda_date": datetime.date, "base": dict, "tools": dict, "variants": dict})
+    _check(top["base"], "base.", dict.fromkeys(PLATFORMS, dict))
+    date = top["conda_date"]
+
+    def recipes(section: str) -> dict[str, Recipe]:
+        for name, table in top[section].items():
+            _check(table, f"{section}.{name}.", {}, _RECIPE_KEYS)
+        return {name: _recipe(table, date) for name, table in top[section].items()}
+
+    variants = {name: _variant(name, table, date) for name, table in top["variants"].items()}
+    return Matrix(recipes("base"), recipes("tools"), variants)
+
+
+def _variant(name: str, table: Any, date: datetime.date) -> Variant:
+    where = f"variants.{name}."
+    platform = "rocm" if name.startswith(_PREFIXES["rocm"]) else "cuda"
+    key = VARIABLES[platform]
+    own: dict[str, type] = {"driver": str} if platform == "cuda" else {"code_object": int}
+    optional = {**_RECIPE_KEYS, "ptx_only": bool, "default": bool, "run_on": list}
+    _check(table, where, {"toolkit": str, key: str, "can_build": str, **own}, optional)
+
+    toolkit = table["toolkit"]
+    proper_name = _PREFIXES[platform] + toolkit.replace(".", "")
+    if name != proper_name:
+        raise BuildError(f"{where}toolkit is {toolkit}, whose variant is named {proper_name}.")
+    listed = parse(table[key], platform, where + key)
+    can_build = parse(table["can_build"], platform, where + "can_build").chips
+    for chip in listed.chips:
+        if chip not in can_build:
+            raise BuildError(f"{where}{key} has {chip}, which is not in {where}can_build.")
+    rest = {key: table[key] for key in (*own, "ptx_only", "default") if key in table}
+    rest["run_on"] = tuple(table.get("run_on", ()))
+    return Variant(name, platform, toolkit, listed, can_build, _recipe(table, date), **rest)
+
+
+def _recipe(table: dict[str, Any], date: datetime.date) -> Recipe:
+    return Recipe(tuple(table.get("conda", ())), tuple(table.get("pypi", ())), date)
+
+
+def _check(
+    table: Any, where: str, required: Mapping[str, type], optional: Mapping[str, type] | None = None
+) -> None:
+    if not isinstance(table, dict):
+        raise BuildError(f"{where.rstrip('.')} must be a table, not {table!r}.")
+    kinds = {**required, **(optional or {})}
+    for key, value in table.items():
+        if key not in kinds:
+            raise BuildError(f"{where}{key} is not a known key. {suggest(key, kinds)}")
+        if not isinstance(value, kinds[key]):
+            raise BuildError(f"{where}{key} must be a {kinds[key].__name__}, not {value!r}.")
+        if isinstance(value, list) and not all(isinstance(item, str) for item in value):
+            raise BuildError(f"{where}{key} must be a list of strings, not {value!r}.")
+        for item in value if isinstance(value, list) else [value]:
+            if key in _FORMATS and not re.fullmatch(_FORMATS[key][0], item):
+                raise BuildError(f"{where}{key} must be {_FORMATS[key][1]}, not {item!r}.")
+    for key in required:
+        if key not in table:
+            raise BuildError(f"{where}{key} is missing.")

@@ -1,0 +1,1 @@
+"""Packs compiled code into wheels, sdists and a package index."""

@@ -1,0 +1,25 @@
+"""What the loader reads before it hands device code to a driver."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import zlib
+from collections.abc import Mapping
+
+from ..support.project import ABI_VERSION, VERSION
+
+MANIFEST = "manifest.json"
+
+
+def manifest(entry: Mapping[str, object], code: Mapping[str, bytes]) -> bytes:
+    files = {
+        name: {
+            "size": len(data),
+            "crc32": zlib.crc32(data),
+            "sha256": hashlib.sha256(data).hexdigest(),
+        }
+        for name, data in code.items()
+    }
+    facts = {**entry, "version": VERSION, "abi": ABI_VERSION, "files": files}
+    return (json.dumps(facts, indent=1) + "\n").encode()

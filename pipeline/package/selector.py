@@ -1,0 +1,35 @@
+"""Builds warp-rnnt-auto, the sdist that picks a variant as it installs."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from ..matrix.variants import matrix_json
+from ..support.project import read_sources
+from .archives import write_sdist
+from .selector_backend import STEM, metadata
+
+_PYPROJECT = b"""\
+[build-system]
+requires = []
+build-backend = "selector_backend"
+backend-path = ["."]
+"""
+
+
+def build_sdist(out_dir: Path, available: Iterable[str] | None = None) -> Path:
+    """Write the sdist. Given `available`, it asks by itself for those variants' wheels only."""
+    files = {
+        **read_sources("LICENSE", "warp_rnnt/_version.py", "warp_rnnt/_selection"),
+        "warp_rnnt/__init__.py": b"",
+        # Without this field uv trusts the sdist's empty requirements and installs no variant.
+        "PKG-INFO": metadata("Dynamic: Requires-Dist"),
+        "pyproject.toml": _PYPROJECT,
+        "selector_backend.py": Path(__file__).with_name("selector_backend.py").read_bytes(),
+        "matrix.json": matrix_json().encode(),
+        "available.json": json.dumps(None if available is None else sorted({*available})).encode(),
+    }
+    members = {f"{STEM}/{name}": data for name, data in files.items()}
+    return write_sdist(out_dir / f"{STEM}.tar.gz", members)

@@ -1,0 +1,1 @@
+"""What every stage uses: the source tree, running programs, and the cache."""

@@ -1,0 +1,1 @@
+"""Fetches pinned compilers and tools into the cache."""

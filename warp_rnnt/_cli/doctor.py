@@ -14,7 +14,7 @@ from .._selection.choice import OVERRIDE
 from .._selection.machine import Machine
 from .._selection.targets import show_level
 from .._version import __version__
-from .diagnosis import Check, find_fixes, judge_variants
+from .diagnosis import Check, find_fixes, find_notes, judge_variants
 from .survey import run_worker, survey
 
 
@@ -24,20 +24,21 @@ def run(as_json: bool) -> int:
     verdicts = judge_variants(found.machine, installed, checks, override)
     fixes = find_fixes(found, installed, checks, override)
     settings = [f"{OVERRIDE} is {override!r}."] if override else []
+    notes = [*settings, source_build_note(), *found.notes, *find_notes(checks)]
     report = {
         "version": __version__,
         "location": str(GENERATED.parent),
         "python": {"version": platform.python_version(), "executable": sys.executable},
         "machine": found.machine.to_json(),
         "variants": [
-            {"variant": one.name, "location": str(one.library), "verdict": verdicts[one.name]}
+            {"variant": one.name, "location": str(one.location), "verdict": verdicts[one.name]}
             for one in installed
         ],
         "devices": [
             {"device": c.device, "name": c.name, "backend": c.backend, "error": c.error or None}
             for c in checks
         ],
-        "notes": list(filter(None, [*settings, source_build_note(), *found.notes])),
+        "notes": list(filter(None, notes)),
         "fixes": fixes,
     }
     print(json.dumps(report, indent=2) if as_json else _render(report, found.machine))
@@ -86,8 +87,9 @@ def _no_nvidia(machine: Machine) -> str:
 
 
 def _device_line(device: str, name: str, backend: str | None, error: str | None) -> str:
-    result = f"FAILED, {error}" if error else "right"
-    return f"{device}{name and f' ({name})'}: {result}{f', by {backend}' if backend else ''}"
+    result = f"FAILED, {error}" if error else "correct"
+    code = {"cpu": "the CPU library", "portable": "the slow path"}.get(backend or "", backend)
+    return f"{device}{name and f' ({name})'}: {result}{f', using {code}' if code else ''}"
 
 
 def _section(title: str, rows: Iterable[str]) -> list[str]:

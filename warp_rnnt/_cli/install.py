@@ -1,62 +1,105 @@
-"""The install command: chooses with the real torch in view and names the variant to pip or uv."""
+"""The install command: chooses for the installed torch, runs pip or uv, and checks the result."""
 
 from __future__ import annotations
 
-import argparse
 import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
+import tempfile
+from typing import Sequence
 
-from .._install.installed import MATRIX, has_pip, install_command, shell_line
-from .._selection.choice import OVERRIDE, choose, read_override
+from .._install import repair
+from .._install.installed import find_installed
+from .._selection.choice import Choice, choose
 from .._selection.fields import SelectionError
+from .._selection.machine import Machine
 from .._selection.rules import rank
-from .._selection.variant import read_matrix
-from .._version import __version__
+from .._selection.variant import OVERRIDE, Variant, read_override
+from .settings import Settings, expand_home, read_settings
 from .survey import survey
+
+_ABSENT = "it is not there"
 
 
 def run(installer_options: list[str], dry_run: bool) -> int:
-    matrix, override, found = read_matrix(MATRIX), os.environ.get(OVERRIDE), survey()
-    choice = choose(found.machine, matrix, override, _wheels_in_folders(installer_options))
-    if choice.variant is None:  # an index may have what the folders lack
-        choice = choose(found.machine, matrix, override)
+    options = [expand_home(option) for option in installer_options]
+    matrix, settings, found = repair.load_matrix(), read_settings(options), survey()
+    choice = _choose(found.machine, matrix, settings)
     explanation = "\n".join([choice.explanation, *found.remarks])
-    if choice.variant is None and not read_override(override, ()):
+    if choice.variant is None and not read_override(os.environ.get(OVERRIDE), ()):
         print(explanation, file=sys.stderr)
         return 1
     print(explanation)
     if choice.variant is None:
         return 0
 
-    command = [*install_command(choice.to_install), *installer_options]
-    print(f"\n{shell_line(command)}", flush=True)
-    if dry_run:
-        return 0
-    if not has_pip() and not shutil.which("uv"):
+    wanted = choice.to_install
+    damaged = any(fault != _ABSENT for fault in _faults(wanted, settings).values())
+    # An installer skips what its records say is there, so a second run overrules them.
+    for force in (True,) if damaged else (False, True):
+        command = [*repair.install_command(wanted, force), *options]
+        if force and settings.target:
+            command.append("--upgrade")  # or pip keeps the folder that is there
+        print(f"\n{repair.shell_line(command)}", flush=True)
+        if dry_run:
+            return 0
+        status = _call(command)
+        if status:
+            _explain_failure(found.machine, matrix)
+            return status
+        if settings.other_python:
+            print(f"To check the result, run: {settings.other_python} -m warp_rnnt doctor")
+            return 0
+        faults = _faults(wanted, settings)
+        if not faults:
+            print(f"Installed and checked: {', '.join(variant.name for variant in wanted)}.")
+            return 0
+
+    print("\nThe installer ended without an error, but the result is unusable.", file=sys.stderr)
+    for name, fault in faults.items():
+        print(f"  {name}: {fault}", file=sys.stderr)
+    print("Check that the wheel is intact, and from the same build as warp-rnnt.", file=sys.stderr)
+    return 1
+
+
+def _choose(machine: Machine, matrix: Sequence[Variant], settings: Settings) -> Choice:
+    override = os.environ.get(OVERRIDE)
+    local = choose(machine, matrix, override, settings.local_wheels())
+    if local.variant:
+        return local
+    anywhere = choose(machine, matrix, override)
+    # An index may have what the folders lack, and what is installed needs no wheel.
+    return local if settings.all_local and _faults(anywhere.to_install, settings) else anywhere
+
+
+def _faults(variants: Sequence[Variant], settings: Settings) -> dict[str, str]:
+    """What is wrong with each of the variants where the installer puts them."""
+    there = {one.name: one for one in find_installed(settings.destinations())}
+    faults = {v.name: there[v.name].damage() if v.name in there else _ABSENT for v in variants}
+    return {name: fault for name, fault in faults.items() if fault}
+
+
+def _call(command: list[str]) -> int:
+    if not repair.has_pip() and not shutil.which("uv"):
         raise SelectionError("found neither pip nor uv; `python -m ensurepip` installs pip")
-    status = subprocess.call(command)
-    if status:
-        fitting = [fit.variant.name for fit in rank(found.machine, matrix) if not fit.obstacle]
-        print(
-            "\nThe installer failed. If it found no wheel, add --find-links FOLDER or "
-            "--index-url URL to say where yours are.",
-            file=sys.stderr,
-        )
-        if len(fitting) > 1:
-            print(f"{OVERRIDE} can name any that fits: {', '.join(fitting)}.", file=sys.stderr)
-    return status
+    try:
+        tempfile.gettempdir()
+    except FileNotFoundError:
+        raise SelectionError(
+            "the installer needs a writable temporary folder; set TMPDIR to one"
+        ) from None
+    return subprocess.call(command)
 
 
-def _wheels_in_folders(installer_options: list[str]) -> set[str]:
-    """The variants in the --find-links folders, which often hold only a few of the matrix."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("-f", "--find-links", action="append", default=[])
-    folders = parser.parse_known_args(installer_options)[0].find_links
-    return {
-        wheel.name.partition("-")[0][len("warp_rnnt_") :]
-        for folder in folders
-        for wheel in Path(folder).glob(f"warp_rnnt_*-{__version__}-*.whl")
-    }
+def _explain_failure(machine: Machine, matrix: Sequence[Variant]) -> None:
+    lines = [
+        "\nThe installer failed. If it found no wheel, add --find-links FOLDER or "
+        "--index-url URL to say where yours are."
+    ]
+    fitting = [fit.variant.name for fit in rank(machine, matrix) if not fit.obstacle]
+    if len(fitting) > 1:
+        lines.append(f"{OVERRIDE} can name any that fits: {', '.join(fitting)}.")
+    if repair.WINDOWS:
+        lines.append("If access was denied, close the programs that have the file open.")
+    print("\n".join(lines), file=sys.stderr)

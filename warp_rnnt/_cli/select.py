@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import json
 import os
-import sys
-from pathlib import Path
 
-from .._install.installed import MATRIX
+from .._install.repair import load_matrix
 from .._selection.choice import OVERRIDE, choose
-from .._selection.fields import SelectionError
+from .._selection.fields import MAX_BYTES, SelectionError
 from .._selection.machine import Machine, read_machine
-from .._selection.variant import read_matrix
 from .survey import survey
 
 
 def run(machine_file: str | None, as_json: bool) -> int:
-    matrix = read_matrix(MATRIX)
+    matrix = load_matrix()
     if machine_file is None:
         found = survey()
         machine, remarks = found.machine, found.remarks
@@ -38,7 +35,9 @@ def run(machine_file: str | None, as_json: bool) -> int:
 
 def _read(name: str) -> Machine:
     try:
-        return read_machine(sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes())
+        # One byte over the limit is enough to refuse it, and the file may never end.
+        with open(0 if name == "-" else name, "rb", closefd=name != "-") as file:
+            return read_machine(file.read(MAX_BYTES + 1))
     except OSError as error:
         raise SelectionError(f"cannot read the machine file {name}: {error.strerror}") from None
     except SelectionError as error:

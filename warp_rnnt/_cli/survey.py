@@ -1,4 +1,4 @@
-"""Looks at this machine with the real torch in view, from a safe distance."""
+"""Describes this machine and its torch, which is imported in a child process as it may crash."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def survey() -> Survey:
             notes.append(finding["note"])
 
     torch = machine.torch
-    if torch and gpus:  # torch also sees GPUs that the probe cannot, such as AMD's under WSL
+    if torch and gpus:  # only torch can name AMD's GPUs on Windows and under WSL
         others = [gpu for gpu in machine.gpus if gpu not in machine.gpus_of(torch.platform)]
         machine = replace(machine, gpus=(*gpus, *others))
     if torch and torch.hip:  # NVIDIA's driver is then of no consequence
@@ -67,7 +67,7 @@ def survey() -> Survey:
 
     fault = ""
     if outcome.failure and devices:
-        fault = f"Listing the GPUs through torch {outcome.failure}: check the driver."
+        fault = f"Listing the GPUs through torch {outcome.failure}: reboot."
     elif not devices:
         fault = f"Importing torch {outcome.failure or 'ended the process'}: reinstall torch."
     return Survey(machine, devices, fault, faults, notes)

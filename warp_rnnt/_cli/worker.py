@@ -8,8 +8,9 @@ import warnings
 
 import torch
 
-from .._install import loader as _loader
-from .._install import runtime as _runtime
+import warp_rnnt
+
+from .._install import explain, loader, runtime
 from .._selection.machine import Machine
 
 # With all-zero logits every alignment is equally likely, so the cost has a closed form:
@@ -32,7 +33,7 @@ def _report(**finding: object) -> None:
 
 
 def _describe(with_cuda: bool) -> None:
-    build = _runtime.describe_torch()
+    build = runtime.describe_torch()
     _report(torch=Machine(torch=build).to_json()["torch"])
     _report(device="cpu", name="", gpus=[])
     # When torch finds no GPU, a warning is the only place where it says why.
@@ -43,7 +44,7 @@ def _describe(with_cuda: bool) -> None:
         _report(note=f"torch warns: {' '.join(str(warning.message).split())}")
 
     for index in range(torch.cuda.device_count() if usable else 0):
-        gpus = _runtime.describe_device(index).gpus
+        gpus = runtime.describe_device(index).gpus
         name = ", ".join([torch.cuda.get_device_name(index), *gpus])
         _report(device=f"cuda:{index}", name=name, gpus=gpus)
     if hasattr(torch.backends, "mps") and torch.backends.mps.is_available():
@@ -56,13 +57,16 @@ def _describe(with_cuda: bool) -> None:
 def _check(name: str) -> None:
     device = torch.device(name)
     try:
-        found = _loader.resolve(device)
+        found = loader.resolve(device)
+        search = found.search
         _report(
             device=name,
             backend=found.name,
             cause=found.cause,
             fix=found.fix,
-            verdicts=found.verdicts,
+            verdicts=explain.verdicts(search) if search else {},
+            detour=found.detour,
+            by_ptx=bool(search and search.loaded and search.loaded.by_ptx),
         )
         error = _try_loss(device)
     except Exception as failure:
@@ -71,15 +75,13 @@ def _check(name: str) -> None:
 
 
 def _try_loss(device: torch.device) -> str:
-    from .._loss import rnnt_loss
-
     shape = (1, _FRAMES, len(_LABELS) + 1, _CLASSES)
     logits = torch.zeros(shape, device=device, requires_grad=True)
     labels, frames_lengths, labels_lengths = (
         torch.tensor([values], dtype=torch.int32, device=device)
         for values in (_LABELS, _FRAMES, len(_LABELS))
     )
-    loss = rnnt_loss(logits, labels, frames_lengths, labels_lengths, from_logits=True).sum()
+    loss = warp_rnnt.rnnt_loss(logits, labels, frames_lengths, labels_lengths, from_logits=True)
     cost, gradient = loss.item(), torch.autograd.grad(loss, logits)[0][0, -1, -1, 0].item()
     if abs(cost - _COST) < 1e-5 and abs(gradient - _LAST_BLANK_GRADIENT) < 1e-5:
         return ""

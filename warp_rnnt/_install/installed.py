@@ -1,28 +1,33 @@
-"""The native libraries on this machine: finding them, checking them, and how to get more."""
+"""This package's generated files, and the variants that are installed beside it."""
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
-import shlex
-import shutil
-import struct
 import sys
-from dataclasses import dataclass
-from importlib.machinery import PathFinder
+import zlib
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Iterator, Sequence
+from typing import Iterable, Iterator
 
 from .._selection.fields import Fields, SelectionError, parse_json
-from .._selection.variant import SOURCE, Variant, read_variant
+from .._selection.targets import chip, has_machine_code
+from .._selection.variant import SOURCE, Variant, read_matrix, read_variant
 from .._version import ABI_VERSION, __version__
 
 GENERATED = Path(__file__).absolute().parents[1] / "_lib"
 MATRIX = GENERATED / "matrix.json"
 _LIBRARY_NAMES = {"win32": "warp_rnnt.dll", "darwin": "libwarp_rnnt.dylib"}
 LIBRARY = GENERATED / _LIBRARY_NAMES.get(sys.platform, "libwarp_rnnt.so")
-_GPU_LIBRARY = "libwarp_rnnt_gpu.so"
+
+_MANIFEST = "manifest.json"
+_FOLDER = re.compile(r"warp_rnnt_([a-z0-9_]+)")
+_INSTALLER_RECORD = re.compile(r"warp_rnnt_((?:cu|rocm)[0-9]+)-.+\.dist-info")
+_WHEEL_NAME = re.compile(r"(cu|rocm)[0-9]+")
+
+
+class DamagedError(Exception):
+    """A file of device code is not what its manifest says. The text is a verdict on the variant."""
 
 
 @dataclass(frozen=True)
@@ -30,82 +35,127 @@ class Installed:
     """A variant's folder. It has either a `variant` or a `fault`."""
 
     name: str
-    library: Path
+    folder: Path
     variant: Variant | None = None
     fault: str = ""
-    sha256: str = ""
+    files: dict[str, tuple[int, int]] = field(default_factory=dict)  # name: (size, CRC-32)
+
+    @property
+    def location(self) -> Path:
+        """The file that stands for it in reports: its device code, unless there are several."""
+        return self.folder / (next(iter(self.files)) if len(self.files) == 1 else _MANIFEST)
+
+    def file_for(self, gpu: str) -> str:
+        """The one file that this GPU needs: AMD has a code object for each target."""
+        if self.variant is None or self.variant.platform == "cuda":
+            return self.location.name
+        target = next(t for t in self.variant.targets if has_machine_code([t], gpu))
+        return f"{target if f'{target}.co' in self.files else chip(target)}.co"
+
+    def read(self, name: str) -> bytes:
+        """A file's checked bytes. It is not left open, so that Windows lets pip replace it."""
+        if name not in self.files:
+            raise DamagedError(f"its manifest does not list {name}")
+        size, checksum = self.files[name]
+        try:
+            data = (self.folder / name).read_bytes()
+        except OSError as error:
+            raise DamagedError(f"its {name} cannot be read ({error.strerror})") from None
+        if len(data) != size:
+            raise DamagedError(f"its {name} is truncated or altered: {len(data)} bytes, not {size}")
+        if zlib.crc32(data) != checksum:
+            raise DamagedError(f"its {name} is damaged: the checksum differs from the manifest's")
+        return data
 
     def damage(self) -> str:
-        """The fault, if any, after reading the whole library as well."""
-        if self.fault:
-            return self.fault
+        """The fault, if any, after reading every file as well."""
         try:
-            intact = hashlib.sha256(self.library.read_bytes()).hexdigest() == self.sha256
-        except OSError as error:
-            return f"its library cannot be read ({error.strerror})"
-        return "" if intact else "its library is damaged (the checksum differs from its manifest)"
+            for name in self.files:
+                self.read(name)
+        except DamagedError as error:
+            return str(error)
+        return self.fault
 
 
-def find_installed() -> list[Installed]:
-    """Every variant on the import path. Of two with one name, the first sound one counts."""
+def find_installed(places: Iterable[str | Path] | None = None) -> list[Installed]:
+    """Every variant in `places`, by default the import path. Of two copies, a sound one counts."""
     found: dict[str, Installed] = {}
-    for name, folder in _folders():
-        if name not in found or found[name].fault:
+    if places is None:
+        places = [*sys.path, GENERATED.parents[1]]
+        if os.path.exists(GENERATED / _MANIFEST):
+            found[SOURCE] = _inspect(SOURCE, GENERATED)
+    for name, folder in dict.fromkeys(_folders(places)):
+        if name not in found:
             found[name] = _inspect(name, folder)
+        elif found[name].damage():
+            other = _inspect(name, folder)
+            found[name] = found[name] if other.damage() else other
     return list(found.values())
 
 
-def _folders() -> Iterator[tuple[str, Path]]:
-    if (GENERATED / "manifest.json").exists():
-        yield SOURCE, GENERATED
-    for entry in dict.fromkeys(map(str, [*sys.path, GENERATED.parents[1]])):
+def _folders(places: Iterable[str | Path]) -> Iterator[tuple[str, Path]]:
+    for place in dict.fromkeys(map(str, places)):
         try:
-            names = sorted(os.listdir(entry or "."))
+            entries = [entry for entry in os.listdir(place or ".") if entry[:10] == "warp_rnnt_"]
         except (OSError, ValueError):  # a zip file, or an entry that is no path
             continue
-        for name in names:
-            match = re.fullmatch(r"warp_rnnt_([a-z0-9_]+)", name)
+        for entry in sorted(entries):
+            # An installer's record counts without its folder, as it makes the installer skip it.
+            match = _FOLDER.fullmatch(entry) or _INSTALLER_RECORD.fullmatch(entry)
             if match:
-                folder = Path(entry, name).absolute()
-                if any(os.path.exists(folder / file) for file in ("manifest.json", _GPU_LIBRARY)):
+                folder = Path(place, f"warp_rnnt_{match[1]}").absolute()
+                if _WHEEL_NAME.fullmatch(match[1]) or os.path.exists(folder / _MANIFEST):
                     yield match[1], folder
 
 
 def _inspect(name: str, folder: Path) -> Installed:
-    library = folder / _GPU_LIBRARY
     try:
-        fields = Fields(parse_json((folder / "manifest.json").read_bytes()))
-        version, abi, size = (fields.values.get(key) for key in ("version", "abi", "size"))
+        fields = Fields(parse_json((folder / _MANIFEST).read_bytes()))
+        version, abi = fields.values.get("version"), fields.values.get("abi")
         if version != __version__:
             fault = f"it is version {version}, but warp-rnnt is {__version__}"
         elif abi != ABI_VERSION:
             fault = f"it has ABI {abi}, but warp-rnnt needs ABI {ABI_VERSION}"
         elif fields.text("variant") != name:
             fault = f"its manifest is that of {fields.text('variant')}"
-        elif library.stat().st_size != size:
-            # Opening a cut-off library can kill the process with SIGBUS.
-            fault = f"its library is truncated or altered: it should have {size} bytes"
         else:
-            return Installed(name, library, read_variant(fields), sha256=fields.text("sha256"))
+            return Installed(name, folder, read_variant(fields), files=_read_files(fields))
     except OSError as error:
-        fault = f"{error.filename} cannot be read ({error.strerror})"
+        fault = f"its {_MANIFEST} cannot be read ({error.strerror})"
+        if not os.path.exists(folder):
+            fault = f"its folder {folder} is missing"
     except SelectionError as error:
         fault = f"its manifest is damaged: {error}"
-    return Installed(name, library, fault=fault)
+    return Installed(name, folder, fault=fault)
 
 
-def is_truncated(library: Path) -> bool:
-    """For a library with no manifest: whether it ends before its ELF section table does."""
-    with library.open("rb") as file:
-        header = file.read(64)
-    if len(header) < 64 or not header.startswith(b"\x7fELF\x02\x01"):
-        return False  # the system's loader refuses these safely, or they are not ELF
-    table, entry_size, entries = struct.unpack_from("<Q10xHH", header, 40)
-    return bool(library.stat().st_size < table + entry_size * entries)
+def _read_files(manifest: Fields) -> dict[str, tuple[int, int]]:
+    files = {}
+    for name, entry in Fields(manifest.values.get("files"), "files").values.items():
+        size, checksum = map(Fields(entry, "files").values.get, ("size", "crc32"))
+        if isinstance(size, int) and isinstance(checksum, int) and re.fullmatch(r"[\w.:+-]+", name):
+            files[name] = size, checksum
+    if not files or len(files) < len(manifest.values["files"]):
+        raise manifest.wrong("files", "file names, each with its size and crc32")
+    return files
+
+
+def matrix_or_empty() -> list[Variant]:
+    """The list of all variants, for callers that can do without it."""
+    try:
+        return read_matrix(MATRIX)
+    except SelectionError:
+        return []
+
+
+def known_variants(matrix: Iterable[Variant], installed: Iterable[Installed]) -> list[Variant]:
+    """Every variant, an installed one as its manifest has it: a build can change its targets."""
+    variants = [*matrix, *(one.variant for one in installed if one.variant)]
+    return list({variant.name: variant for variant in variants}.values())
 
 
 def source_build_note() -> str:
-    """Why a source install compiled no GPU library; empty for any other install."""
+    """Why a source install compiled no GPU code; empty for any other install."""
     try:
         record = Fields(parse_json((GENERATED / "source_build.json").read_bytes()))
         if record.values.get("gpu"):
@@ -113,54 +163,3 @@ def source_build_note() -> str:
         return f"warp-rnnt was built from source without GPU code: {record.text('reason')}"
     except (OSError, SelectionError):
         return ""
-
-
-def has_pip() -> bool:
-    # importlib.util.find_spec("pip") would make setuptools drop its distutils for this process,
-    # after which torch.compile cannot import it.
-    return PathFinder.find_spec("pip") is not None
-
-
-def installer() -> list[str]:
-    """The command that installs into this interpreter: its pip, or else uv."""
-    uv = shutil.which("uv")
-    if uv and not has_pip():
-        return [uv, "pip", "install", "--python", sys.executable]
-    return [sys.executable, "-m", "pip", "install"]
-
-
-def install_command(variants: Sequence[Variant]) -> list[str]:
-    # A variant needs only this package, and an installer must not touch the user's torch.
-    command = [*installer(), "--no-deps"]
-    names = {variant.name for variant in variants}
-    if any(found.name in names and found.damage() for found in find_installed()):
-        command.append("--force-reinstall")
-    return command + [variant.requirement(__version__) for variant in variants]
-
-
-def reinstall_command(build: str | None = None) -> str:
-    """The shell line that reinstalls this package; from source for the platform `build`."""
-    command = [*installer(), "--no-deps", "--force-reinstall", f"warp-rnnt=={__version__}"]
-    if build is None:
-        return shell_line(command)
-    command += ["--no-cache-dir", "--no-binary", "warp-rnnt"]
-    return f"WARP_RNNT_BUILD={build} {shell_line(command)}"
-
-
-def shell_line(command: Sequence[str]) -> str:
-    return " ".join(map(shlex.quote, command))
-
-
-def advise(line: str, lead: str = "") -> str:
-    return (
-        f"{lead or 'To fix it, run'}: {line}\n"
-        "(Add --find-links FOLDER or --index-url URL to say where your warp-rnnt files are.)"
-    )
-
-
-def advise_installing(variants: Sequence[Variant]) -> str:
-    command = shell_line([sys.executable, "-m", "warp_rnnt", "install", "--find-links", "FOLDER"])
-    return (
-        f"To fix it, run: {shell_line(install_command(variants))}\n"
-        f"Or, to take the best wheel that a folder has: {command}"
-    )

@@ -1,21 +1,17 @@
-"""What the torch in this process, and the GPU runtime that it has loaded, say about a device."""
+"""What the torch in this process, and the GPU driver that it has loaded, say about a device."""
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import os
+import sys
 from dataclasses import replace
-from typing import Iterator
 
 import torch
 
-from .._selection.amd import find_amd_gpus
+from .._selection.drivers import driver_floor
 from .._selection.machine import Machine, Torch, this_host
-from .._selection.probe import system_root
-from .._selection.targets import Level, driver_floor, driver_level, parse_level, platform_of
-
-_RELAXED_CAPTURE = 2  # the same value in CUDA and HIP
+from .._selection.targets import Level, driver_level, parse_level, platform_of
 
 
 def describe_torch() -> Torch:
@@ -32,7 +28,10 @@ def describe_torch() -> Torch:
 
 
 def describe_device(index: int) -> Machine:
-    """This machine as if it had that one GPU; with no GPU if its target cannot be told."""
+    """This machine as if it had that one GPU; with no GPU if its target cannot be told.
+
+    It makes torch load its driver, which the launcher relies on.
+    """
     build = describe_torch()
     properties = torch.cuda.get_device_properties(index)
     if not build.hip:
@@ -40,44 +39,38 @@ def describe_device(index: int) -> Machine:
     elif hasattr(properties, "gcnArchName"):
         gpus = [properties.gcnArchName]
     else:  # torch before 2.2
+        from .._selection.amd import find_amd_gpus
+        from .._selection.probe import system_root
+
         gpus = find_amd_gpus(system_root(), os.environ)[0][index : index + 1]
     return replace(
         this_host(),
         gpus=tuple(filter(platform_of, gpus)),
-        cuda_driver=None if build.hip else _cuda_driver(),
+        cuda_driver=None if build.hip else _cuda_driver(build),
         torch=build,
     )
 
 
-def runtime_name(build: Torch) -> str:
+def driver_name(build: Torch) -> str:
+    """The library that torch launches through. HIP's bare name could find a second runtime."""
+    if sys.platform == "win32":
+        return f"amdhip64_{build.hip[0]}.dll" if build.hip else "nvcuda.dll"
     return f"libamdhip64.so.{build.hip[0]}" if build.hip else "libcuda.so.1"
 
 
-def loaded(soname: str) -> ctypes.CDLL | None:
-    """The copy of a library that is already in this process. Never loads a second one."""
+def release_cached_memory() -> None:
+    """Have torch's allocator give back the memory that it holds but does not use."""
+    # A graph capture forbids freeing, and torch before 1.12 cannot say whether one is under way.
+    if not getattr(torch.cuda, "is_current_stream_capturing", lambda: True)():
+        torch.cuda.empty_cache()
+
+
+def _cuda_driver(build: Torch) -> Level | None:
+    version = ctypes.c_int()
     try:
-        return ctypes.CDLL(soname, mode=os.RTLD_NOLOAD)
-    except (OSError, AttributeError):  # Windows has no RTLD_NOLOAD
-        return None
-
-
-@contextlib.contextmanager
-def loading_on(index: int) -> Iterator[None]:
-    """Make the device current, and let kernels load without spoiling a graph capture."""
-    build = describe_torch()
-    function = f"{'hip' if build.hip else 'cu'}ThreadExchangeStreamCaptureMode"
-    exchange = getattr(loaded(runtime_name(build)), function, None)
-    mode = ctypes.c_int(_RELAXED_CAPTURE)
-    with torch.cuda.device(index), contextlib.ExitStack() as stack:
-        if exchange is not None and exchange(ctypes.byref(mode)) == 0:
-            stack.callback(exchange, ctypes.byref(mode))
-        yield
-
-
-def _cuda_driver() -> Level | None:
-    driver, version = loaded("libcuda.so.1"), ctypes.c_int()
-    if driver is not None and driver.cuDriverGetVersion(ctypes.byref(version)) == 0:
-        return driver_level(version.value)
+        if ctypes.CDLL(driver_name(build)).cuDriverGetVersion(ctypes.byref(version)) == 0:
+            return driver_level(version.value)
+    except (OSError, AttributeError):
+        pass  # binding the driver will say what is wrong with it
     # torch is running on this device, so the driver is at least of torch's own generation.
-    build = describe_torch().cuda
-    return build and driver_floor(build)
+    return build.cuda and driver_floor(build.cuda)

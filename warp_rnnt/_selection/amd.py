@@ -43,7 +43,10 @@ def find_amd_gpus(root: Path, environ: Mapping[str, str]) -> tuple[list[str], li
         match = re.fullmatch(r"([0-9]{1,2})\.([0-9])\.(1[0-5]|[0-9])", override.strip())
         if match:
             posed = _target(*map(int, match.groups()))
-            notes.append(f"HSA_OVERRIDE_GFX_VERSION makes {', '.join(targets)} pose as {posed}.")
+            notes.append(
+                f"HSA_OVERRIDE_GFX_VERSION makes {', '.join(targets)} run the code of {posed}. "
+                "That can hang a GPU, so unset it unless torch itself needs it."
+            )
             targets = [posed] * len(targets)
         else:
             notes.append(f"HSA_OVERRIDE_GFX_VERSION={override!r} is not of the form 10.3.0.")

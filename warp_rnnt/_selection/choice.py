@@ -5,13 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Collection, Sequence
 
-from .advice import remedies, torch_faults, visibility_variable
-from .fields import SelectionError
+from .advice import old_torch, platform_notes, remedies, torch_faults, visibility_variable
 from .machine import Machine, list_gpus
 from .rules import Fit, companions, guiding_torch, rank
-from .variant import SOURCE, Variant
+from .variant import OVERRIDE, SOURCE, Variant, read_override
 
-OVERRIDE = "WARP_RNNT_VARIANT"
+__all__ = ["OVERRIDE", "PTX_NOTE", "Choice", "choose", "read_override"]
+
+PTX_NOTE = (
+    "The driver must compile the PTX at the first loss, which takes some seconds. "
+    "It caches the result, in CUDA_CACHE_PATH if that is set."
+)
 
 
 @dataclass(frozen=True)
@@ -27,36 +31,25 @@ class Choice:
         return (self.variant, *self.also) if self.variant else ()
 
 
-def read_override(value: str | None, names: Sequence[str]) -> str | None:
-    """Check the value of WARP_RNNT_VARIANT: one of `names`, "cpu", or None if it is not set."""
-    name = (value or "").strip().lower()
-    if name and name != "cpu" and name not in names:
-        raise SelectionError(
-            f"{OVERRIDE}={value!r} names no variant for this processor. "
-            f"Unset it, or use one of: {', '.join(dict.fromkeys([*names, 'cpu']))}."
-        )
-    return name or None
-
-
 def choose(
     machine: Machine,
     variants: Sequence[Variant],
     override: str | None = None,
-    at_hand: Collection[str] | None = None,
+    available: Collection[str] | None = None,
 ) -> Choice:
     """Pick from `variants`.
 
-    `override` is the value of WARP_RNNT_VARIANT. `at_hand` names the variants whose wheels can be
-    had, when that is known.
+    `override` is the value of WARP_RNNT_VARIANT. `available` names the variants whose wheels can
+    be had, when that is known.
     """
     fits = rank(machine, variants)
-    names = [variant.name for variant in variants if variant.cpu == machine.cpu]
+    names = [variant.name for variant in variants]
     named = read_override(override, names)
     absent = []
-    if at_hand is not None and not named:
-        absent = [fit for fit in fits if not fit.obstacle and fit.variant.name not in at_hand]
+    if available is not None and not named:
+        absent = [fit for fit in fits if not fit.obstacle and fit.variant.name not in available]
         fits = [fit for fit in fits if fit not in absent]
-        fits += [replace(fit, obstacle="fits, but its wheel is not at hand") for fit in absent]
+        fits += [replace(fit, obstacle="fits, but its wheel is not available") for fit in absent]
 
     also: list[Variant] = []
     if named:
@@ -72,7 +65,8 @@ def choose(
 
     verdicts = {fit.variant.name: _verdict(machine, fit, best, bool(named)) for fit in fits}
     summary = "\n".join(lines)
-    lines += [*torch_faults(machine), f"Machine: {machine}."]
+    lines += filter(None, [old_torch(machine), *torch_faults(machine), *platform_notes(machine)])
+    lines.append(f"Machine: {machine}.")
     if not named and (best or machine.gpus):
         lines += _passed_over(verdicts, [best.variant, *also] if best else [])
     return Choice(best.variant if best else None, tuple(also), verdicts, summary, "\n".join(lines))
@@ -100,7 +94,12 @@ def _chosen(machine: Machine, best: Fit, also: Sequence[Variant]) -> list[str]:
         why = "the newest"
     lines = [f"{name} has {_code(best)}. Of the variants that do as well, it is {why}."]
     if best.by_ptx:
-        lines.append("The driver compiles PTX on first use and caches the result.")
+        lines.append(PTX_NOTE)
+    if torch and torch.hip and torch.hip[0] > best.variant.toolkit[0]:
+        lines.append(
+            "torch's ROCm is newer than every variant. If it cannot load this code, "
+            "the loss warns and takes the slow path."
+        )
     if best.left_out:
         lines.append(
             f"No variant fits every GPU. Left out: {list_gpus(best.left_out)}, which takes the "
@@ -116,19 +115,19 @@ def _chosen(machine: Machine, best: Fit, also: Sequence[Variant]) -> list[str]:
 
 
 def _refused(machine: Machine, variants: Sequence[Variant]) -> list[str]:
+    torch = guiding_torch(machine)
+    if machine.os not in ("linux", "windows"):
+        return ["No variant is chosen: they are for Linux and Windows. The CPU needs none."]
+    if not machine.gpus and not torch:
+        return ["No variant is chosen: no GPU is visible, and no GPU build of torch."]
     lines = remedies(machine, variants)
-    if not machine.gpus and not guiding_torch(machine):
-        lines.insert(0, "No variant is chosen: no GPU is visible, and no GPU build of torch.")
-    else:
-        lines.insert(0, f"No variant fits {list_gpus(machine.gpus) or machine.torch}.")
-        if machine.os == "linux":
-            torch = guiding_torch(machine)
-            cuda = torch.cuda if torch else machine.gpus_of("cuda")
-            lines.append(
-                f"{'Or build' if lines[1:] else 'Build'} warp-rnnt from source with this "
-                f"machine's own toolkit, setting WARP_RNNT_BUILD={'cuda' if cuda else 'rocm'}."
-            )
-    return lines
+    if machine.os == "linux":
+        cuda = torch.cuda if torch else machine.gpus_of("cuda")
+        lines.append(
+            f"{'Or build' if lines else 'Build'} warp-rnnt from source with this "
+            f"machine's own toolkit, setting WARP_RNNT_BUILD={'cuda' if cuda else 'rocm'}."
+        )
+    return [f"No variant fits {list_gpus(machine.gpus) or machine.torch}.", *lines]
 
 
 def _unbuilt(variant: Variant) -> list[str]:
@@ -140,7 +139,7 @@ def _unbuilt(variant: Variant) -> list[str]:
 
 def _how_to_override(names: Sequence[str]) -> str:
     offer = f"to one of {', '.join(names)}, or " if names else ""
-    return f"To decide yourself, set {OVERRIDE} {offer}to cpu for no GPU library."
+    return f"To decide yourself, set {OVERRIDE} {offer}to cpu for no GPU code."
 
 
 def _code(fit: Fit) -> str:
@@ -160,7 +159,7 @@ def _verdict(machine: Machine, fit: Fit, best: Fit | None, overridden: bool) -> 
     if len(fit.by_ptx) > len(best.by_ptx):
         return f"has only PTX for {list_gpus(fit.by_ptx)}"
     if best.variant.name == SOURCE:
-        return "fits, but the library built from source comes first"
+        return "fits, but the code built from source comes first"
     if guiding_torch(machine):
         return f"fits, but {best.variant.name} is the better match for torch's build"
     return f"fits, but {best.variant.name} is the better match for the driver"

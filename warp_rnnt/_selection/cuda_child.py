@@ -11,11 +11,18 @@ import sys
 
 _STUB_LIBRARY = 34  # CUDA_ERROR_STUB_LIBRARY: the toolkit's link-time stand-in for the driver
 _MAJOR, _MINOR = 75, 76  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_*
+_NO_MODULE = 126  # Windows' ERROR_MOD_NOT_FOUND
 
 
 def _report(**finding: object) -> None:
     # The first newline ends anything that the driver itself has printed.
     print("\n" + json.dumps(finding), flush=True)
+
+
+def _is_absent(path: str, error: Exception) -> bool:
+    if sys.platform == "win32":  # Python 3.7 raises a plain OSError
+        return isinstance(error, FileNotFoundError) or getattr(error, "winerror", 0) == _NO_MODULE
+    return str(error).startswith(f"{path}: cannot open shared object file: No such file")
 
 
 def _ask(path: str) -> bool:
@@ -25,7 +32,7 @@ def _ask(path: str) -> bool:
         cuda = ctypes.CDLL(path)
         status = cuda.cuDriverGetVersion(ctypes.byref(version))
     except (OSError, AttributeError) as error:
-        if not str(error).startswith(f"{path}: cannot open shared object file: No such file"):
+        if not _is_absent(path, error):
             _report(unloadable=str(error))
         return False
     if status == 0:

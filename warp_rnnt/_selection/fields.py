@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import difflib
 import json
 from typing import Any, Sequence
 
 from .targets import Level, parse_level, platform_of
+
+MAX_BYTES, MAX_DEPTH = 1 << 20, 32
 
 
 class SelectionError(ValueError):
@@ -15,12 +16,27 @@ class SelectionError(ValueError):
 
 def parse_json(data: bytes) -> object:
     """Parse UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    if len(data) > MAX_BYTES:
+        raise SelectionError(f"it is over the limit of {MAX_BYTES >> 20} MiB")
+    too_deep = SelectionError(f"it is nested over the limit of {MAX_DEPTH} levels")
     try:
-        return json.loads(data, object_pairs_hook=_without_repeats)
+        document = json.loads(data, object_pairs_hook=_without_repeats)
     except SelectionError:
         raise
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
         raise SelectionError(f"not valid JSON ({error})") from None
+    if _nests_deeper(document, MAX_DEPTH):
+        raise too_deep
+    return document
+
+
+def _nests_deeper(value: object, levels: int) -> bool:
+    if not isinstance(value, (dict, list)):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_nests_deeper(item, levels - 1) for item in items)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -45,6 +61,8 @@ class Fields:
     def allow(self, known: Sequence[str]) -> None:
         for key in self.values:
             if key not in known:
+                import difflib  # kept off the path of a first loss
+
                 close = difflib.get_close_matches(key.lower(), known, n=1)
                 hint = f'did you mean "{close[0]}"?' if close else f"expected {', '.join(known)}"
                 raise SelectionError(f"unknown key {_excerpt(self._prefix + key)}; {hint}")

@@ -32,12 +32,24 @@ class Torch:
     def toolkit(self) -> Level | None:
         return self.hip or self.cuda
 
+    @property
+    def release(self) -> Level | None:
+        match = re.match(r"v?([0-9]{1,3})\.([0-9]{1,3})", self.version)
+        return (int(match[1]), int(match[2])) if match else None
+
+    @property
+    def is_unknown_gpu_build(self) -> bool:
+        """True for a version such as NVIDIA's 2.1.0a0+41361538.nv23.06, with no toolkit given."""
+        return not self.toolkit and bool(self.targets or re.search(r"\+.*(rocm|nv)", self.version))
+
     def lacks_code_for(self, gpu: str) -> bool:
         return bool(self.targets) and not (
             has_machine_code(self.targets, gpu) or has_ptx(self.targets, gpu)
         )
 
     def __str__(self) -> str:
+        if self.is_unknown_gpu_build:
+            return f"torch {self.version} (GPU build, toolkit not known)"
         if self.toolkit is None:
             return f"torch {self.version} (CPU build)"
         platform = "ROCm" if self.hip else "CUDA"
@@ -76,7 +88,7 @@ class Machine:
         parts = [f"{self.os} {self.cpu}", list_gpus(self.gpus) or "no GPU visible"]
         if self.cuda_driver:
             parts.append(f"driver for CUDA {show_level(self.cuda_driver)}")
-        return "; ".join([*parts, str(self.torch or "torch not in view")])
+        return "; ".join([*parts, str(self.torch or "torch not found")])
 
 
 def list_gpus(gpus: tuple[str, ...] | list[str]) -> str:
@@ -131,4 +143,10 @@ def read_torch(value: object) -> Torch:
     cuda, hip = fields.level("cuda"), fields.level("hip")
     if cuda and hip:
         raise fields.wrong("hip", 'absent when "torch.cuda" is given')
-    return Torch(fields.text("version", "unknown"), cuda, hip, fields.targets("targets"))
+    version = fields.text("version", "unknown")
+    if not cuda and not hip:
+        # The official builds name their toolkit: 2.1.0+cu118, 2.0.1+rocm5.4.2.
+        match = re.search(r"\+(?:cu([0-9]{1,2})([0-9])\b|rocm([0-9]+)\.([0-9]+))", version.lower())
+        cuda = parse_level(f"{match[1]}.{match[2]}") if match else None
+        hip = parse_level(f"{match[3]}.{match[4]}") if match else None
+    return Torch(version, cuda, hip, fields.targets("targets"))

@@ -14,6 +14,8 @@ from .child import run_child
 from .machine import Machine, Torch, this_host
 from .targets import driver_level, parse_level
 
+_ROOT = "_WARP_RNNT_ROOT"  # tests point this at a made-up file system
+
 # Starting the driver takes a second or two for each idle GPU.
 _DRIVER_SECONDS = 30.0
 
@@ -27,21 +29,25 @@ _DRIVER_FOLDERS = (
 _NO_DEVICE, _STUB_LIBRARY = 100, 34
 _DRIVER_ERRORS = {
     802: "the system is not ready; start nvidia-fabricmanager",
-    803: "its library and its kernel module differ in version; reboot after a driver update",
+    803: "its library and its kernel module differ in version; reboot",
     804: "this GPU cannot use the cuda-compat library; take that off the library path",
 }
+_WHERE_TO_LOOK = (
+    "check the GPU in Device Manager, and restart Windows"
+    if sys.platform == "win32"
+    else "check the kernel log, and access to /dev/nvidia*"
+)
 
 
 @dataclass
 class Probe:
     machine: Machine = field(default_factory=Machine)
     notes: list[str] = field(default_factory=list)  # worth knowing
-    faults: list[str] = field(default_factory=list)  # need mending
+    faults: list[str] = field(default_factory=list)  # need fixing
 
 
 def system_root() -> Path:
-    """Tests point this at a made-up file system."""
-    return Path(os.environ.get("_WARP_RNNT_ROOT", "/"))
+    return Path(os.environ.get(_ROOT, "/"))
 
 
 def probe(torch: Torch | None, seconds: float = _DRIVER_SECONDS) -> Probe:
@@ -49,8 +55,8 @@ def probe(torch: Torch | None, seconds: float = _DRIVER_SECONDS) -> Probe:
     gpus, driver = _ask_nvidia(root, seconds, result)
     amd_gpus, notes = find_amd_gpus(root, os.environ)
     result.notes += notes
-    if (root / "etc/nv_tegra_release").exists():
-        result.notes.append("This is a Jetson, whose GPU needs code built for exactly that chip.")
+    if _is_jetson(root):
+        result.notes.append("This is a Jetson: its driver and its CUDA version come with JetPack.")
     result.machine = replace(
         this_host(),
         gpus=(*gpus, *amd_gpus),
@@ -60,10 +66,22 @@ def probe(torch: Torch | None, seconds: float = _DRIVER_SECONDS) -> Probe:
     return result
 
 
+def _is_jetson(root: Path) -> bool:
+    return os.path.exists(root / "etc/nv_tegra_release")
+
+
+def _driver_paths(root: Path) -> list[str]:
+    if sys.platform == "win32":
+        return [str(root / "nvcuda.dll") if _ROOT in os.environ else "nvcuda.dll"]
+    if sys.platform == "linux":
+        return ["libcuda.so.1", *(str(root / name / "libcuda.so.1") for name in _DRIVER_FOLDERS)]
+    return []
+
+
 def _ask_nvidia(root: Path, seconds: float, result: Probe) -> tuple[list[str], int]:
-    if sys.platform != "linux":
+    paths = _driver_paths(root)
+    if not paths:
         return [], 0
-    paths = ["libcuda.so.1", *(str(root / folder / "libcuda.so.1") for folder in _DRIVER_FOLDERS)]
     script = str(Path(__file__).with_name("cuda_child.py"))
     outcome = run_child([sys.executable, "-I", "-S", script, *paths], seconds)
 
@@ -84,12 +102,11 @@ def _ask_nvidia(root: Path, seconds: float, result: Probe) -> tuple[list[str], i
             why = "" if visible is None else f" (CUDA_VISIBLE_DEVICES={visible!r})"
             result.notes.append(f"The NVIDIA driver shows no GPU{why}.")
         elif status:
-            why = _DRIVER_ERRORS.get(status, "check the kernel log, and access to /dev/nvidia*")
+            why = _DRIVER_ERRORS.get(status, _WHERE_TO_LOOK)
             result.faults.append(f"The NVIDIA driver failed with error {status}: {why}.")
     if outcome.failure:
-        result.faults.append(
-            f"The NVIDIA driver {outcome.failure}: reboot, or reinstall the driver."
-        )
+        remedy = "reboot" if _is_jetson(root) else "reboot, or reinstall the driver"
+        result.faults.append(f"The NVIDIA driver {outcome.failure}: {remedy}.")
     return gpus, driver
 
 
@@ -98,7 +115,7 @@ def torch_on_disk() -> Torch | None:
     # pip's isolation takes the environment off sys.path, but sysconfig still knows where it is.
     for folder in (*sys.path, sysconfig.get_path("platlib")):
         try:
-            text = Path(folder, "torch", "version.py").read_text(errors="replace")
+            text = Path(folder, "torch", "version.py").read_text("utf-8", "replace")
         except (OSError, ValueError):
             continue
         values = dict(re.findall(r"""(?m)^(\w+)(?:\s*:[^=\n]+)?\s*=\s*['"]([^'"\n]*)['"]""", text))

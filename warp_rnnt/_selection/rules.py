@@ -5,8 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Sequence
 
+from .drivers import driver_floor
 from .machine import Machine, Torch, list_gpus
-from .targets import Level, driver_floor, has_machine_code, has_ptx, platform_of, show_level
+from .targets import (
+    Level,
+    has_desktop_code,
+    has_machine_code,
+    has_ptx,
+    is_display_chip,
+    is_jetson,
+    platform_of,
+    show_level,
+)
 from .variant import SOURCE, Variant
 
 
@@ -15,7 +25,7 @@ class Fit:
     """How one variant serves the GPUs that count. With an `obstacle` it serves none."""
 
     variant: Variant
-    native: tuple[str, ...] = ()
+    native: tuple[str, ...] = ()  # served by machine code
     by_ptx: tuple[str, ...] = ()
     left_out: tuple[str, ...] = ()
     obstacle: str = ""
@@ -32,19 +42,45 @@ def guiding_torch(machine: Machine) -> Torch | None:
 def gpus_that_count(machine: Machine) -> tuple[str, ...]:
     """The GPUs that torch would use; if it can use none, those that a better torch would."""
     torch = guiding_torch(machine)
-    if torch is None:
-        return machine.gpus
-    gpus = machine.gpus_of(torch.platform)
-    return tuple(gpu for gpu in gpus if not torch.lacks_code_for(gpu)) or gpus
+    gpus = without_display_chips(machine.gpus_of(torch.platform) if torch else machine.gpus)
+    return tuple(gpu for gpu in gpus if not (torch and torch.lacks_code_for(gpu))) or gpus
+
+
+def without_display_chips(gpus: tuple[str, ...]) -> tuple[str, ...]:
+    """A processor's built-in graphics count only where there is no other GPU."""
+    return tuple(gpu for gpu in gpus if not is_display_chip(gpu)) or gpus
 
 
 def rank(machine: Machine, variants: Sequence[Variant]) -> list[Fit]:
-    """Judge every variant built for this processor: best first, those with an obstacle last."""
-    fits = [_judge(machine, variant) for variant in variants if variant.cpu == machine.cpu]
-    return sorted(fits, key=lambda fit: (bool(fit.obstacle), *preference(machine, fit)))
+    """Judge every variant: best first, those with an obstacle last."""
+    gpus, torch = gpus_that_count(machine), guiding_torch(machine)
+    if torch and not gpus:
+        # The GPU will turn up elsewhere, with a driver that can at least run this torch.
+        machine = replace(machine, cuda_driver=torch.cuda)
+    newest_hip = max((v.toolkit[0] for v in variants if v.platform == "rocm"), default=0)
+    fits = []
+    for variant in variants:
+        obstacle = _mismatch(machine, variant, newest_hip)
+        if obstacle or not gpus:
+            fits.append(Fit(variant, left_out=gpus, obstacle=obstacle))
+        else:
+            fits.append(_match_code(variant, gpus, machine.cuda_driver))
+    return sorted(fits, key=lambda fit: (bool(fit.obstacle), *_preference(machine, fit)))
 
 
-def preference(machine: Machine, fit: Fit) -> tuple[int, ...]:
+def companions(machine: Machine, fits: Sequence[Fit]) -> list[Variant]:
+    """What to install beside the best fit, so that whichever torch is installed later is served."""
+    if guiding_torch(machine):
+        return []
+    by_runtime: dict[int | None, Variant] = {}
+    for fit in fits:
+        if not fit.obstacle:
+            hip_major = fit.variant.toolkit[0] if fit.variant.platform == "rocm" else None
+            by_runtime.setdefault(hip_major, fit.variant)
+    return list(by_runtime.values())[1:]
+
+
+def _preference(machine: Machine, fit: Fit) -> tuple[int, ...]:
     """The sort key of a variant that fits; smaller is better."""
     variant, torch = fit.variant, guiding_torch(machine)
     release = _ordinal(variant.toolkit)
@@ -59,56 +95,52 @@ def preference(machine: Machine, fit: Fit) -> tuple[int, ...]:
     return (*coverage, 1, release)
 
 
-def companions(machine: Machine, fits: Sequence[Fit]) -> list[Variant]:
-    """What to install beside the best fit, so that any torch that turns up is served."""
-    if guiding_torch(machine):
-        return []
-    by_runtime: dict[int | None, Variant] = {}
-    for fit in fits:
-        if not fit.obstacle:
-            hip_major = fit.variant.toolkit[0] if fit.variant.platform == "rocm" else None
-            by_runtime.setdefault(hip_major, fit.variant)
-    return list(by_runtime.values())[1:]
-
-
 def _ordinal(level: Level) -> int:
     return 10 * level[0] + level[1]
 
 
-def _judge(machine: Machine, variant: Variant) -> Fit:
-    gpus, torch = gpus_that_count(machine), guiding_torch(machine)
-    if torch and not gpus:
-        # The GPU will turn up elsewhere, with a driver that can at least run this torch.
-        machine = replace(machine, cuda_driver=torch.cuda)
-    obstacle = _mismatch(machine, variant, torch)
-    if obstacle or not gpus:
-        return Fit(variant, left_out=gpus, obstacle=obstacle)
-
-    native = tuple(gpu for gpu in gpus if has_machine_code(variant.targets, gpu))
-    by_ptx = tuple(gpu for gpu in gpus if gpu not in native and has_ptx(variant.ptx, gpu))
-    obstacle = f"has no code for {list_gpus(gpus)}"
-    if by_ptx and machine.cuda_driver and machine.cuda_driver < variant.toolkit:
-        obstacle = (
-            f"has only PTX for {list_gpus(by_ptx)}, "
-            f"which needs a driver for CUDA {show_level(variant.toolkit)}"
-        )
-        by_ptx = ()
-    left_out = tuple(gpu for gpu in gpus if gpu not in native + by_ptx)
-    return Fit(variant, native, by_ptx, left_out, "" if native or by_ptx else obstacle)
-
-
-def _mismatch(machine: Machine, variant: Variant, torch: Torch | None) -> str:
+def _mismatch(machine: Machine, variant: Variant, newest_hip: int) -> str:
     """Why the variant cannot run here, whatever its targets; empty if it can."""
-    cuda = variant.platform == "cuda"
-    if machine.os != "linux":
-        return "is for Linux"
+    cuda, torch, major = variant.platform == "cuda", guiding_torch(machine), variant.toolkit[0]
+    if machine.os not in ("linux", "windows"):
+        return "is for Linux and Windows"
     if torch and torch.platform != variant.platform:
         return f"needs a {'CUDA' if cuda else 'ROCm'} build of torch"
     if not torch and variant.platform not in map(platform_of, machine.gpus):
         return f"needs an {'NVIDIA' if cuda else 'AMD'} GPU"
-    if torch and torch.hip and torch.hip[0] != variant.toolkit[0]:
-        return f"needs a torch built for ROCm {variant.toolkit[0]}.x"
-    floor = driver_floor(variant.toolkit)
-    if cuda and (machine.cuda_driver is None or machine.cuda_driver < floor):
-        return f"needs a driver for CUDA {show_level(floor)} or newer"
+    if not cuda:
+        if machine.os == "windows" and major < 6:
+            return "is for Linux"
+        # A runtime newer than all of ours gets the newest code, and decides when it loads it.
+        if torch and torch.hip and min(torch.hip[0], newest_hip) != major:
+            return f"needs a torch built for ROCm {major}.x"
+    elif any(map(is_jetson, machine.gpus)):
+        if machine.cuda_driver is None:
+            return "needs JetPack's CUDA library"
+        if machine.cuda_driver < variant.toolkit:
+            return f"is newer than this JetPack's CUDA {show_level(machine.cuda_driver)}"
+    elif machine.cuda_driver is None or machine.cuda_driver < driver_floor(variant.toolkit):
+        return f"needs a driver for CUDA {show_level(driver_floor(variant.toolkit))} or newer"
     return ""
+
+
+def _match_code(variant: Variant, gpus: tuple[str, ...], driver: Level | None) -> Fit:
+    native, by_ptx, left_out = [], [], []
+    obstacle = f"has no code for {list_gpus(gpus)}"
+    for gpu in gpus:
+        if has_machine_code(variant.targets, gpu):
+            native.append(gpu)
+        elif not has_ptx(variant.ptx, gpu):
+            left_out.append(gpu)
+        elif driver and driver < variant.toolkit:
+            left_out.append(gpu)
+            needed = show_level(variant.toolkit)
+            obstacle = f"has only PTX for {gpu}, which needs a driver for CUDA {needed}"
+        elif is_jetson(gpu) and has_desktop_code(variant.targets, gpu):
+            # The driver may prefer that code to the PTX, and NVIDIA does not promise that it runs.
+            left_out.append(gpu)
+            obstacle = f"has a desktop card's machine code where {gpu} needs its own"
+        else:
+            by_ptx.append(gpu)
+    served = native or by_ptx
+    return Fit(variant, tuple(native), tuple(by_ptx), tuple(left_out), "" if served else obstacle)

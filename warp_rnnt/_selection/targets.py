@@ -11,15 +11,11 @@ _NVIDIA = re.compile(r"(?:sm|compute)_(\d{1,3})(\d)([af]?)", re.ASCII)
 _AMD = re.compile(r"gfx[0-9a-f]{3,4}(:[a-z]+[+-])*")
 _LEVEL = re.compile(r"(\d{1,2})\.(\d{1,2})([.+-][\w.+-]*)?", re.ASCII)
 
-# These share machine code with no other chip.
+# The Jetsons, from the Nano to Thor. They share machine code with no other chip.
 _JETSON = {(5, 3), (6, 2), (7, 2), (8, 7), (10, 1), (11, 0)}
 
-# Cards that can run a close relative's code: pattern, relative, HSA_OVERRIDE_GFX_VERSION.
-_RELATIVES = (
-    ("gfx90[249c]", "gfx900", "9.0.0"),
-    ("gfx103[1-6]", "gfx1030", "10.3.0"),
-    ("gfx11[05][0-3]", "gfx1100", "11.0.0"),
-)
+# The graphics built into Ryzen processors. gfx1151 is left out: people buy it to compute on.
+_DISPLAY_CHIP = re.compile(r"gfx(90[29c]|1013|103[3567]|1103|115[023])")
 
 
 def parse_level(text: str) -> Level | None:
@@ -59,24 +55,31 @@ def has_ptx(targets: Iterable[str], gpu: str) -> bool:
     return any(_ptx_runs(target, gpu) for target in targets)
 
 
-def driver_floor(toolkit: Level) -> Level:
-    """The oldest driver, as the CUDA level that it reports, to run this toolkit's machine code."""
-    return toolkit if toolkit[0] < 11 else (toolkit[0], 0)
+def has_desktop_code(targets: Iterable[str], jetson: str) -> bool:
+    """Whether one of the targets would run on this chip if it were a desktop card."""
+    found = capability(jetson)
+    return any((found[0], 0) <= capability(target) < found for target in targets)
 
 
-def relative(gpu: str) -> tuple[str, str] | None:
-    """The target that an AMD card can pose as, and the override value that makes it do so."""
-    for pattern, target, override in _RELATIVES:
-        if re.fullmatch(pattern, chip(gpu)) and chip(gpu) != target:
-            return target, override
-    return None
+def capability(target: str) -> Level:
+    """An NVIDIA target's compute capability, such as (8, 6); (0, 0) for any other target."""
+    match = _NVIDIA.fullmatch(target)
+    return (int(match[1]), int(match[2])) if match else (0, 0)
+
+
+def is_jetson(gpu: str) -> bool:
+    return capability(gpu) in _JETSON
+
+
+def is_display_chip(gpu: str) -> bool:
+    return bool(_DISPLAY_CHIP.fullmatch(chip(gpu)))
 
 
 def _cubin_runs(target: str, gpu: str) -> bool:
     code, card = _NVIDIA.fullmatch(target), _NVIDIA.fullmatch(gpu)
     if not code or not card or not target.startswith("sm_"):
         return False
-    built, found = _capability(code), _capability(card)
+    built, found = capability(target), capability(gpu)
     if code[3] == "a" or built in _JETSON or found in _JETSON:
         return built == found
     return built[0] == found[0] and built <= found
@@ -88,13 +91,9 @@ def _ptx_runs(target: str, gpu: str) -> bool:
         return False
     if code[3]:  # tied to one chip or one family, just as its machine code is
         return _cubin_runs(target.replace("compute_", "sm_"), gpu)
-    return _capability(code) <= _capability(card)
+    return capability(target) <= capability(gpu)
 
 
 def _code_object_runs(target: str, gpu: str) -> bool:
     opposed = {feature[:-1] + "+-"[feature.endswith("+")] for feature in target.split(":")[1:]}
     return chip(target) == chip(gpu) and opposed.isdisjoint(gpu.split(":"))
-
-
-def _capability(match: re.Match[str]) -> Level:
-    return int(match[1]), int(match[2])

@@ -5,11 +5,13 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Sequence
 
 from .fields import Fields, SelectionError, parse_json
 from .targets import Level
 
 SOURCE = "source"  # the variant that a source install compiles into the package itself
+OVERRIDE = "WARP_RNNT_VARIANT"
 
 
 @dataclass(frozen=True)
@@ -17,10 +19,8 @@ class Variant:
     name: str
     platform: str  # "cuda" or "rocm"
     toolkit: Level
-    cpu: str
-    targets: tuple[str, ...]
+    targets: tuple[str, ...]  # those that it has machine code for
     ptx: tuple[str, ...] = ()
-    driver: str = ""  # NVIDIA's number for the oldest driver release that runs it
 
     def requirement(self, version: str) -> str:
         return f"warp-rnnt-{self.name}=={version}"
@@ -39,15 +39,18 @@ def read_variant(fields: Fields) -> Variant:
         raise fields.wrong("platform", '"cuda" or "rocm"')
     if toolkit is None:
         raise fields.wrong("toolkit", 'a version such as "12.1"')
-    return Variant(
-        name=name,
-        platform=platform,
-        toolkit=toolkit,
-        cpu=fields.text("cpu"),
-        targets=fields.targets("targets"),
-        ptx=fields.targets("ptx"),
-        driver=fields.text("driver", ""),
-    )
+    return Variant(name, platform, toolkit, fields.targets("targets"), fields.targets("ptx"))
+
+
+def read_override(value: str | None, names: Sequence[str]) -> str | None:
+    """Check the value of WARP_RNNT_VARIANT: one of `names`, "cpu", or None if it is not set."""
+    name = (value or "").strip().lower()
+    if name and name != "cpu" and name not in names:
+        raise SelectionError(
+            f"{OVERRIDE}={value!r} names no variant. "
+            f"Unset it, or use one of: {', '.join(dict.fromkeys([*names, 'cpu']))}."
+        )
+    return name or None
 
 
 def read_matrix(path: Path) -> list[Variant]:
@@ -58,7 +61,5 @@ def read_matrix(path: Path) -> list[Variant]:
             raise fields.wrong("variants", "a list")
         return [read_variant(Fields(entry, "variants")) for entry in entries]
     except (OSError, SelectionError) as error:
-        raise SelectionError(
-            f"cannot read the list of variants, {path}: {error}. "
-            "Reinstall warp-rnnt; in a checkout, run `pip install -e .`"
-        ) from None
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise SelectionError(f"cannot read the list of variants, {path}: {cause}") from None

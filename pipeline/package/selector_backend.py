@@ -71,12 +71,12 @@ def build_sdist(sdist_directory: str, config_settings: object = None) -> str:
 
 def _requirements() -> list[str]:
     """Choose, or exit: installers show the text of sys.exit without a traceback."""
-    at_hand = json.loads((_ROOT / "available.json").read_bytes())
+    available = json.loads((_ROOT / "available.json").read_bytes())
     found = probe(torch_on_disk())
     override = os.environ.get(OVERRIDE)
     try:
         matrix = read_matrix(_ROOT / "matrix.json")
-        choice = choose(found.machine, matrix, override, at_hand)
+        choice = choose(found.machine, matrix, override, available)
     except SelectionError as error:
         sys.exit(f"warp-rnnt-auto: {error}")
 
@@ -84,7 +84,7 @@ def _requirements() -> list[str]:
     if choice.variant is None and not read_override(override, ()):
         sys.exit(
             f"warp-rnnt-auto: {explanation}\n"
-            "Installers may hide your torch from this package. To choose with torch in view, "
+            "Installers may hide your torch from this package. To choose for your torch, "
             "install warp-rnnt and run `python -m warp_rnnt install`."
         )
     print(f"warp-rnnt-auto: {explanation}")

@@ -92,7 +92,8 @@ def read_settings(options: list[str]) -> Settings:
         return getattr(given, name) or os.path.expanduser("".join(stored.get(name, []))) or None
 
     sources = links if no_index else links + indexes
-    return Settings(sources, no_index, *map(folder, ("target", "prefix", "root")), given.python)
+    target, prefix, root = map(folder, ("target", "prefix", "root"))
+    return Settings(sources, no_index, target, prefix, root, given.python)
 
 
 def _pip_settings(isolated: bool) -> dict[str, list[str]]:

@@ -60,6 +60,9 @@ def backend(device: torch.device | str | int) -> str:
     return resolve(torch.device(device)).name
 
 
+backend.__module__ = "warp_rnnt"  # so that it pickles under its public name
+
+
 def library_for(device: torch.device) -> ctypes.CDLL | None:
     """The host library, with device code loaded for a GPU; or None, after one SlowPathWarning.
 

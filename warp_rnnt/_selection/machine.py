@@ -8,7 +8,7 @@ import sys
 from dataclasses import dataclass
 
 from .fields import Fields, parse_json
-from .targets import Level, chip, has_machine_code, has_ptx, platform_of, show_level
+from .targets import Level, chip, has_machine_code, has_ptx, parse_level, platform_of, show_level
 
 _SYSTEMS = ("linux", "windows", "macos", "other")
 _OS_NAMES = {"win32": "windows", "darwin": "macos", "wsl": "linux"}

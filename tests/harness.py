@@ -101,3 +101,19 @@ def autocast(device, dtype):
     if (device.type, dtype) == ("cpu", torch.float16) and TORCH < (2, 2):
         pytest.skip("float16 autocast on the CPU needs torch 2.2")
     return torch.autocast(device.type, dtype=dtype)
+
+
+def peak_bytes(device, work):
+    """The most that torch's allocator holds during `work`, beyond what it held before."""
+    if device.type == "cuda":
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    if TORCH < (2, 4):
+        pytest.skip("the profiler's list of allocations needs torch 2.4")
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        work()
+    events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return int(torch.tensor(changes).cumsum(0).max())

@@ -1,0 +1,231 @@
+"""The fused joint with durations, topologies, HAT, windows and every activation."""
+
+import math
+
+import pytest
+import torch
+from harness import SIZES, half_dtypes, needs_torch, on, uneven_weights
+from reference import assert_cost, assert_same_bits
+
+import warp_rnnt
+
+from ..kinds import DURATIONS, loss, options_for, reference_for
+from ..networks import JOINT_KINDS, Network, network_for
+
+every_kind = pytest.mark.parametrize("kind", JOINT_KINDS.values(), ids=JOINT_KINDS)
+# A few rows a tile, so that tiles end inside frames and inside utterances.
+SMALL_TILES = 2500
+
+
+def differentiate(costs, network):
+    gradients = torch.autograd.grad(costs, network[:4], uneven_weights(len(costs)).to(costs))
+    return [x.detach().cpu() for x in (costs, *gradients)]
+
+
+def fused(kind, network, device, **options):
+    network = network.to(device)
+    costs = warp_rnnt.joint_rnnt_loss(*network, **options_for(kind, network), **options)
+    return differentiate(costs, network)
+
+
+def exact(kind, network, activation="tanh", **options):
+    network = network.to("cpu", torch.float64)
+    batch = network.batch(activation)
+    reference = reference_for(kind, batch, **options)
+    incoming = reference.gradient(uneven_weights(len(batch.scores)))
+    return [reference.costs, *torch.autograd.grad(batch.scores, network[:4], incoming)]
+
+
+def error(actual, expected):
+    return float((actual.double() - expected).norm() / expected.norm())
+
+
+def assert_close(network, actual, expected):
+    for n, arcs in enumerate((network.frames_lengths + network.labels_lengths).tolist()):
+        assert_cost(actual[0][n], expected[0][n], arcs)
+    for name, leaf, gradient, true in zip(Network._fields, network, actual[1:], expected[1:]):
+        assert (gradient.dtype, gradient.shape) == (leaf.dtype, leaf.shape)
+        assert error(gradient, true) <= (1e-9 if leaf.dtype == torch.float64 else 1e-5), name
+
+
+def verify(kind, network, device, memory_budget=None, check=True, **options):
+    actual = fused(kind, network, device, memory_budget=memory_budget, check=check, **options)
+    assert_close(network, actual, exact(kind, network, **options))
+    return actual
+
+
+@every_kind
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["float32", "float64"])
+@pytest.mark.parametrize("memory_budget", [None, SMALL_TILES])
+@pytest.mark.parametrize("check", [True, False])
+def test_values(device, kind, dtype, memory_budget, check):
+    verify(kind, network_for(kind).to("cpu", dtype), device, memory_budget, check)
+
+
+@every_kind
+def test_a_wider_batch_repeats_its_bits(device, kind):
+    network = network_for(kind, [(40, 35), (30, 3)], 41, width=33, blank=40)
+    for pair in zip(
+        verify(kind, network, device, blank=40), fused(kind, network, device, blank=40)
+    ):
+        assert_same_bits(*pair)
+
+
+@every_kind
+@half_dtypes
+@needs_torch(2, 2, "half-precision arithmetic on the CPU")
+def test_half_precision_is_as_accurate_as_a_plain_joint(device, kind, dtype):
+    network = network_for(kind, [(12, 5), (9, 4)], 21, width=32).to(device, dtype)
+    plain = differentiate(loss(*network.batch(), **options_for(kind, network)), network)
+    for ours, theirs, true in zip(fused(kind, network, device), plain, exact(kind, network)):
+        assert ours.dtype == theirs.dtype
+        assert error(ours, true) <= 2 * max(error(theirs, true), torch.finfo(dtype).eps / 4)
+
+
+COMBINED = [
+    {"topology": "modified", "hat": True, "windows": 3, "delay_penalty": 0.1},
+    {"topology": "constrained", "windows": 3},
+    {"topology": "constrained", "windows": 1, "hat": True},
+    {"windows": 1, "fastemit_lambda": 0.2},
+    {"durations": [3, 0, 2], "fastemit_lambda": 0.2, "zero_infinity": True},
+    {"durations": [1, 2]},
+    {"durations": DURATIONS, "windows": 3},
+]
+
+
+@pytest.mark.parametrize("kind", COMBINED, ids=",".join)
+def test_options_combine(device, kind):
+    verify(kind, network_for(kind, [*SIZES, (20, 6)]), device, SMALL_TILES)
+
+
+def test_windows_need_not_be_ordered_or_inside_the_utterance(device):
+    windows = [
+        [[3, 8], [0, 5], [2, 6], [0, 0]],
+        [[-4, 2], [1, 30], [8, 12], [0, 0]],
+        [[5, 6], [2, 4], [0, 8], [0, 0]],  # The second label would come before the first.
+        [[2, 3], [-100, -100], [7, -1], [0, 0]],
+    ]
+    network = network_for({}, [(9, 3)] * 3 + [(9, 1)])
+    costs = verify({"windows": torch.tensor(windows)}, network, device)[0]
+    assert torch.isinf(costs).tolist() == [False, False, True, False]
+
+
+@on("cpu", "gpu")
+@needs_torch(2, 1, "the profiler's count of operations")
+@pytest.mark.large
+def test_windows_save_the_products_of_cells_that_no_path_reaches(device):
+    def products(kind):
+        with torch.autograd.profiler.profile(with_flops=True) as profile, torch.no_grad():
+            warp_rnnt.joint_rnnt_loss(*network, **options_for(kind, network))
+        return sum(event.flops or 0 for event in profile.function_events if "mm" in event.name)
+
+    network = network_for({}, [(200, 50)] * 2).to(device)
+    assert 0 < products({"windows": 20}) < products({}) / 5
+
+
+@pytest.mark.parametrize("activation", ["gelu", "silu", "leaky_relu"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["float32", "float64"])
+@needs_torch(1, 7, "silu")
+def test_activations(device, activation, dtype):
+    network = network_for({})
+    # Their tails, and the kink of leaky_relu.
+    network.encoder[0, :4, 0] = torch.tensor([-200.0, -9.0, 0.0, 9.0])
+    network.predictor[0, :, 0] = 0
+    verify({}, network.to("cpu", dtype), device, activation=activation)
+
+
+@every_kind
+def test_the_gradient_is_that_of_the_dropout_mask_that_made_the_cost(device, kind):
+    def at(network):
+        torch.manual_seed(0)
+        options = {"dropout": 0.3, "activation": "gelu", "memory_budget": SMALL_TILES}
+        return fused(kind, network, device, **options)
+
+    network = network_for(kind, SIZES[:3]).to("cpu", torch.float64)
+    directions = [torch.randn_like(x) for x in network[:4]]
+    ahead, behind = (
+        at(Network(*(x + size * d for x, d in zip(network, directions)), *network[4:]))[0]
+        for size in (1e-6, -1e-6)
+    )
+    slope = sum((gradient * d).sum() for gradient, d in zip(at(network)[1:], directions))
+    expected = (ahead - behind) @ uneven_weights(3).double() / 2e-6
+    assert float(slope) == pytest.approx(float(expected), rel=1e-6, abs=1e-7)
+
+
+@every_kind
+@pytest.mark.parametrize("check", [True, False])
+def test_padding_may_hold_anything(device, kind, check):
+    clean, network = network_for(kind), network_for(kind)
+    for n, (t, u) in enumerate(SIZES):
+        network.encoder[n, t:], network.predictor[n, u + 1 :] = math.nan, math.inf
+        network.labels[n, u:] = -100
+    actual = fused(kind, network, device, check=check)
+    assert_close(clean, actual, exact(kind, clean))
+    assert (actual[1][torch.isnan(network.encoder)] == 0).all()
+
+
+@every_kind
+def test_nan_spoils_its_utterance_alone(device, kind):
+    network = network_for(kind)
+    expected = exact(kind, network)
+    network.encoder[1, 2, 3] = math.nan
+    costs, encoder, _, weight, _ = fused(kind, network, device)
+    assert torch.isnan(costs).tolist() == [False, True, False, False]
+    assert torch.isnan(encoder[1]).any() and torch.isnan(weight).any()
+    assert error(encoder[::2], expected[1][::2]) < 1e-5
+
+
+@every_kind
+def test_a_masked_label_leaves_no_path(device, kind):
+    network = network_for(kind)
+    network.labels.clamp_(max=5)[1, 1] = 6
+    network.bias[6] = -math.inf
+    assert verify(kind, network, device)[0][1] == math.inf
+
+
+@every_kind
+def test_empty_batches_and_bad_labels(device, kind):
+    network = network_for(kind)
+    empty = Network(*(x if x is network.weight or x is network.bias else x[:0] for x in network))
+    costs, _, _, weight, _ = fused(kind, empty, device)
+    assert costs.shape == (0,) and (weight == 0).all()
+    network.labels[1, 0] = 7  # With durations, a row of the layer but not a token.
+    with pytest.raises(ValueError, match="Utterance 1"):
+        fused(kind, network, device)
+
+
+@pytest.mark.slow
+def test_tdt_with_more_labels_than_a_block_has_threads(device):
+    kind = JOINT_KINDS["tdt"]
+    verify(kind, network_for(kind, [(3, 1100)], 5, width=4), device)
+
+
+@every_kind
+def test_the_module_takes_the_same_options(device, kind):
+    network = network_for(kind).to(device)
+    fixed = dict(options_for(kind, network), activation="leaky_relu")
+    each_call = {"windows": fixed.pop("windows")} if "windows" in fixed else {}
+    module = warp_rnnt.TransducerJoint(12, 7, **fixed, device=device)
+    module.load_state_dict({"weight": network.weight, "bias": network.bias})
+    costs = module(*network[:2], *network[4:], **each_call)
+    assert_same_bits(costs, fused(kind, network, device, activation="leaky_relu")[0])
+    assert torch.allclose(
+        module.logits(*network[:2]), network.batch("leaky_relu").scores, atol=1e-5
+    )
+
+
+REFUSED = [
+    ({"durations": DURATIONS, "topology": "modified"}, "topology"),
+    ({"durations": [0, 0, 1]}, "duration"),
+    ({"durations": list(range(12))}, "duration"),
+    ({"durations": DURATIONS, "blank": 7}, "blank"),
+    ({"durations": DURATIONS, "hat": True}, "hat"),
+    ({"sigma": 0.1}, "sigma"),
+    ({"activation": "swish"}, "silu"),
+]
+
+
+@pytest.mark.parametrize(("options", "reason"), REFUSED, ids=str)
+def test_what_has_no_meaning_is_refused_with_the_reason(options, reason):
+    with pytest.raises(ValueError, match=reason):
+        warp_rnnt.joint_rnnt_loss(*network_for({"durations": DURATIONS}), **options)

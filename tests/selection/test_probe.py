@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+from machines.fake_machine import CRASH, DRIVER, WINDOWS, linux_only
 
 from warp_rnnt._selection.machine import Torch
 from warp_rnnt._selection.probe import probe, torch_on_disk
@@ -28,6 +29,7 @@ def test_nvidia_gpus_and_driver(fake, look, action):
     assert found.notes == found.faults == []
 
 
+@linux_only
 @pytest.mark.parametrize(
     "folder", ["usr/lib/wsl/lib", "usr/lib/aarch64-linux-gnu/tegra", "usr/local/nvidia/lib64"]
 )
@@ -42,12 +44,20 @@ def test_a_driver_off_the_library_path_is_found_behind_a_stub(fake, look, folder
 
 
 def test_an_empty_file_in_place_of_the_driver(fake, look):
-    fake.write("lib/libcuda.so.1", b"")  # as a container leaves it when the GPU is not passed in
+    fake.write(DRIVER, b"")  # as a container leaves it when the GPU is not passed in
     found = look()
     assert found.machine.gpus == ()
-    assert "file too short" in found.notes[0]
+    assert ("does not load" if WINDOWS else "file too short") in found.notes[0]
 
 
+@pytest.mark.skipif(not WINDOWS, reason="on Linux the host's own driver would be found")
+def test_no_driver_is_not_worth_a_note(fake, look):
+    (fake.root / DRIVER).unlink()
+    found = look()
+    assert (found.machine.gpus, found.notes, found.faults) == ((), [], [])
+
+
+@linux_only  # Windows has no empty variables
 def test_hidden_nvidia_gpus_are_no_fault(fake, look):
     fake.nvidia(12020, 86)
     found = look(CUDA_VISIBLE_DEVICES="")
@@ -58,8 +68,8 @@ def test_hidden_nvidia_gpus_are_no_fault(fake, look):
 @pytest.mark.parametrize(
     ("action", "seconds", "words"),
     [
-        ("hang", 1, "did not answer within 1 s"),
-        ("crash", 60, "crashed with SIGSEGV"),
+        pytest.param("hang", 1, "did not answer within 1 s", marks=pytest.mark.slow),
+        ("crash", 60, CRASH),
         ("exit", 60, "exited with status 7"),
         ("803", 60, "error 803: its library and its kernel module differ"),
         ("999", 60, "error 999"),
@@ -79,6 +89,7 @@ def test_jetson(fake, look):
     found = look()
     assert found.machine.gpus == ("sm_53",)
     assert "Jetson" in found.notes[0]
+    assert look(FAKE_INIT="crash").faults == [f"The NVIDIA driver {CRASH}: reboot."]
 
 
 def test_amd_targets_in_numeric_order(fake, look):
@@ -101,6 +112,7 @@ def test_amd_targets_in_numeric_order(fake, look):
         ({"HSA_OVERRIDE_GFX_VERSION": "gfx1030"}, "gfx1100 gfx1036 gfx906"),
     ],
 )
+@linux_only
 def test_amd_settings(fake, look, environ, gpus):
     fake.amd(110000, 100306, 90006)
     assert look(**environ).machine.gpus == tuple(gpus.split())

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from warp_rnnt._install.installed import MATRIX
+from warp_rnnt._selection.advice import WHEEL_PLATFORMS
 from warp_rnnt._selection.choice import choose
 from warp_rnnt._selection.fields import SelectionError
 from warp_rnnt._selection.machine import read_machine
@@ -88,7 +89,15 @@ CHOICES = {
     "CUDA 10 has no minor compatibility": (machine("sm_70", "10.1", cuda="10.2"), "cu101"),
     "PTX needs the toolkit's own level": (machine("sm_130", "12.5", cuda="12.8"), "cu124"),
     "PTX for all before code for some": (machine("sm_37 sm_120", "13.0"), "cu118"),
-    "most GPUs, NVIDIA": (machine("sm_86 sm_86 gfx1036", "12.4"), "cu124"),
+    "a display chip beside NVIDIA": (machine("gfx1036 sm_86", "12.4"), "cu124"),
+    "a display chip beside a Radeon": (machine("gfx90c gfx1201"), "rocm70 rocm64"),
+    "a display chip alone": (machine("gfx1103"), "rocm70 rocm64 rocm57"),
+    "RX 6700": (machine("gfx1031", hip="6.2"), "rocm64"),
+    "a newer ROCm": (machine("gfx942", hip="8.0"), "rocm70"),
+    "no GPU, a newer ROCm": (machine(version="2.16.0+rocm10.1"), "rocm70"),
+    "Windows has no ROCm 5": (machine("gfx1100", os="windows"), "rocm70 rocm64"),
+    "POWER": (machine("sm_70", "11.4", cpu="ppc64le"), "cu112"),
+    "Graviton": (machine("sm_75", "12.2", cpu="aarch64"), "cu121"),
     "most GPUs, ROCm": (machine("gfx1201 gfx1100", hip="5.7"), "rocm57"),
     "GPUs that torch cannot use do not count": (
         machine("sm_61 sm_86", "13.0", cuda="13.0", targets=["sm_75", "sm_86"]),
@@ -104,7 +113,6 @@ CHOICES = {
     "no GPU, torch between toolkits": (machine(cuda="12.9"), "cu128"),
     "no GPU, the builder's driver is beside the point": (machine("", "11.4", cuda="12.4"), "cu124"),
     "no GPU, a torch newer than every toolkit": (machine(cuda="14.1"), "cu130"),
-    "Orin with CUDA 13": (machine("sm_87", "13.2", cpu="arm64"), "cu130"),
 }
 
 
@@ -118,14 +126,11 @@ def test_choices(case):
 REFUSALS = {
     "no driver": (machine("sm_86"), "driver for CUDA 10.1"),
     "too old a card": (machine("sm_30", "10.2"), "from source"),
-    "Grace with CUDA 12": (machine("sm_90", "12.4", cpu="aarch64"), "CUDA 13.0 or newer"),
-    "POWER": (machine("sm_70", "11.4", cpu="ppc64le"), "for aarch64 and x86_64, not for ppc64le"),
-    "macOS": (machine(os="darwin", cpu="arm64"), "for Linux"),
+    "macOS": (machine(os="darwin", cpu="arm64"), "The CPU needs none"),
     "CPU torch": (machine(version="2.5.1"), "no GPU is visible"),
     "no GPU, CUDA 9 torch": (machine(cuda="9.2"), "from source"),
-    "no GPU, unknown ROCm": (machine(hip="8.0"), "WARP_RNNT_BUILD=rocm"),
-    "RX 6700": (machine("gfx1031", hip="6.2"), "HSA_OVERRIDE_GFX_VERSION=10.3.0"),
-    "Radeon 780M": (machine("gfx1103"), "HSA_OVERRIDE_GFX_VERSION=11.0.0"),
+    "no GPU, ROCm 4": (machine(hip="4.5"), "WARP_RNNT_BUILD=rocm"),
+    "RX 5700": (machine("gfx1010", hip="6.2"), "WARP_RNNT_BUILD=rocm"),
     "RX 9070 under ROCm 5": (machine("gfx1201", hip="5.7"), "ROCm 6.x (rocm64)"),
 }
 
@@ -140,21 +145,75 @@ def test_a_refusal_gives_the_remedy_and_the_override(case):
 
 
 @pytest.mark.parametrize(
-    "described",
+    ("described", "advice"),
     [
-        machine("gfx1010", hip="6.2"),  # has no relative
-        machine("gfx1031", hip="4.5"),  # no variant would run anyway
-        machine("gfx1100 gfx1036", hip="6.2"),  # it would apply to the good card as well
+        (machine("sm_70"), "driver for CUDA 10.1 or newer (release 418.39); cu101"),
+        (machine("sm_37"), "The 470 series is the last for sm_37"),
+        (machine("sm_80", "10.2"), "(release 450.80.02); cu112"),
+        (machine("sm_86"), "(release 455.23); cu112"),
+        (machine("sm_90"), "driver for CUDA 11.8 or newer (release 520.61.05); cu118"),
+        (machine("sm_70 sm_120"), "(release 570.26); cu128"),
+        (machine("sm_70", cuda="12.4"), "(release 525.60.13); cu124"),
+        (machine("sm_130"), "NVIDIA's newest driver; cu130"),
+        (machine("sm_75", os="windows"), "Windows driver for CUDA 10.1 or newer (release 418.96)"),
+        (machine("sm_86", os="windows", cuda="12.1"), "(release 528.33); cu121"),
     ],
 )
-def test_posing_is_suggested_only_where_it_helps(described):
-    assert "HSA_OVERRIDE" not in choose(described, VARIANTS).explanation
+def test_the_driver_that_is_advised_knows_the_card_and_runs_torch(described, advice):
+    assert advice in choose(described, VARIANTS).summary
+
+
+JETSONS = {
+    "Nano": ("sm_53", "10.2", "cu102"),
+    "TX2": ("sm_62", "10.2", "cu102"),
+    "Xavier, JetPack 4": ("sm_72", "10.2", "cu102"),
+    "Xavier, JetPack 5": ("sm_72", "11.4", "cu112"),
+    "Orin, JetPack 5": ("sm_87", "11.4", "cu110"),
+    "Orin, JetPack 6.0": ("sm_87", "12.2", "cu121"),
+    "Orin, JetPack 6.1": ("sm_87", "12.6", "cu126"),
+    "Orin, JetPack 7": ("sm_87", "13.2", "cu130"),
+    "Thor": ("sm_110", "13.0", "cu130"),
+}
+
+
+@pytest.mark.parametrize("board", JETSONS)
+def test_every_jetson_gets_code_that_its_jetpack_can_load(board):
+    chip, cuda, expected = JETSONS[board]
+    for torch in ({}, {"cuda": cuda}):
+        choice = choose(machine(chip, cuda, cpu="aarch64", **torch), VARIANTS)
+        assert names(choice) == [expected]
+        assert ("Python 3.7 or newer" in choice.explanation) == (cuda == "10.2")
+
+
+@pytest.mark.parametrize("chip", ["sm_53", "sm_72", "sm_87", "sm_110"])
+@pytest.mark.parametrize("driver", [None, "10.0", "11.4", "12.2"])
+@pytest.mark.parametrize(
+    "torch", [{}, {"version": "2.5.1"}, {"cuda": "13.0", "targets": ["sm_90"]}]
+)
+def test_a_jetson_is_never_told_to_change_its_driver(chip, driver, torch):
+    explanation = choose(machine(chip, driver, cpu="aarch64", **torch), VARIANTS).explanation
+    assert not re.search(r"(?i)(install|update|needs) (an?|the) (\w+ )?driver", explanation)
+
+
+def test_a_display_chip_beside_a_radeon_goes_unmentioned():
+    torch = {"hip": "6.4", "targets": ["gfx1100"]}
+    alone, beside = (choose(machine(g, **torch), VARIANTS) for g in ("gfx1100", "gfx1100 gfx90c"))
+    assert beside.explanation.replace(", gfx90c", "", 1) == alone.explanation
+
+
+def test_the_platforms_with_a_wheel_are_those_of_the_matrix():
+    built = json.loads(MATRIX.read_bytes())["platforms"]
+    assert sorted(WHEEL_PLATFORMS) == sorted((one["os"], one["cpu"]) for one in built)
 
 
 @pytest.mark.parametrize(
     ("described", "words"),
     [
         (machine("gfx1201 gfx1100", hip="5.7"), "Left out: gfx1201"),
+        (machine("sm_70", "10.1", version="1.5.1+cu101"), "too old: install torch 1.6 or newer"),
+        (machine("sm_70", "11.4", cpu="ppc64le"), "no wheel for linux ppc64le"),
+        (machine("sm_70", "10.2"), "must compile the PTX"),
+        (machine("gfx942", hip="8.0"), "newer than every variant"),
         (machine("gfx1100", cuda="12.8"), "wrong build for gfx1100: install a ROCm build"),
         (machine("sm_86", "12.4", version="2.5.1"), "wrong build for sm_86: install a CUDA build"),
         (machine("sm_86", "12.4", cuda="13.0"), "too new for the driver"),
@@ -184,7 +243,7 @@ def test_every_choice_on_a_grid_of_nvidia_machines_can_run():
 
 def _how_it_runs(variant, card, driver):
     """2 by machine code, 1 by PTX, 0 not at all: NVIDIA's rules, stated a second time."""
-    if (variant.platform, variant.cpu) != ("cuda", "x86_64"):
+    if variant.platform != "cuda":
         return 0
     code, ptx = ([int(re.sub(r"\D", "", t)) for t in ts] for ts in (variant.targets, variant.ptx))
     starts = driver >= variant.toolkit or 11 <= variant.toolkit[0] <= driver[0]
@@ -206,22 +265,20 @@ def test_the_override_wins_but_says_when_it_cannot_run():
 def test_a_wrong_override_lists_the_right_ones():
     with pytest.raises(SelectionError, match=r"'cu12'.*cu101, .*rocm70, cpu\."):
         choose(machine(), VARIANTS, "cu12")
-    with pytest.raises(SelectionError, match=r"one of: cu130, cpu\."):
-        choose(machine(cpu="aarch64"), VARIANTS, "cu121")
 
 
-def test_only_wheels_at_hand_are_chosen_unless_one_is_named():
-    hopper, at_hand = machine("sm_90", "13.0", cuda="13.0"), ["cu121", "rocm57"]
-    assert names(choose(hopper, VARIANTS, None, at_hand)) == ["cu121"]
-    assert names(choose(hopper, VARIANTS, "cu130", at_hand)) == ["cu130"]
-    assert names(choose(machine("gfx1100"), VARIANTS, None, at_hand)) == ["rocm57"]
-    choice = choose(machine("sm_37", "11.4"), VARIANTS, None, at_hand)
+def test_only_wheels_available_are_chosen_unless_one_is_named():
+    hopper, available = machine("sm_90", "13.0", cuda="13.0"), ["cu121", "rocm57"]
+    assert names(choose(hopper, VARIANTS, None, available)) == ["cu121"]
+    assert names(choose(hopper, VARIANTS, "cu130", available)) == ["cu130"]
+    assert names(choose(machine("gfx1100"), VARIANTS, None, available)) == ["rocm57"]
+    choice = choose(machine("sm_37", "11.4"), VARIANTS, None, available)
     assert names(choice) == []
     assert "nox -s build -- cu112" in choice.summary
 
 
 def test_a_source_build_comes_before_a_wheel_that_does_no_better():
-    by_name = {variant.name: variant for variant in VARIANTS if variant.cpu == "x86_64"}
+    by_name = {variant.name: variant for variant in VARIANTS}
     installed = [by_name["cu128"], replace(by_name["cu118"], name="source")]
     assert names(choose(machine("sm_90", "12.8", cuda="12.8"), installed)) == ["source"]
     assert names(choose(machine("sm_120", "12.8", cuda="12.8"), installed)) == ["cu128"]

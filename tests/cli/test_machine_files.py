@@ -50,6 +50,30 @@ def test_spellings_that_mean_the_same(select):
     assert select(loose) == select(L4) == select({"machine": L4, "fixes": []})
 
 
+@pytest.mark.parametrize(
+    ("version", "build"),
+    [
+        ("2.1.0+cu118", "CUDA 11.8 build"),
+        ("1.6.0+cu92", "CUDA 9.2 build"),
+        ("2.8.0.dev20250401+cu128", "CUDA 12.8 build"),
+        ("2.0.1+rocm5.4.2", "ROCm 5.4 build"),
+        ("2.1.0+cpu", "CPU build"),
+        ("2.1.0", "CPU build"),
+        ("2.1.0a0+41361538.nv23.06", "GPU build, toolkit not known"),
+        ("2.9.0+rocmsdk20251116", "GPU build, toolkit not known"),
+    ],
+)
+def test_a_torch_that_is_known_only_by_its_version(select, version, build):
+    explanation = json.loads(select({**L4, "torch": {"version": version}})[1])["explanation"]
+    assert f"torch {version} ({build})" in explanation
+    assert ("wrong build" in explanation) == build.startswith(("CPU", "ROCm"))
+
+
+def test_a_file_as_long_as_the_limit(select):
+    data = json.dumps({**L4, "gpus": ["sm_89"] * 1000}).encode().ljust(2**20)
+    assert select(data) == select(L4)
+
+
 def test_no_variant_is_an_answer_too(select):
     status, out, _ = select({"os": "windows"})
     assert (status, json.loads(out)["variant"]) == (0, None)
@@ -80,7 +104,10 @@ def test_no_variant_is_an_answer_too(select):
         (b'{\n"os": "linux"\n"cpu": "x86_64"}', "line 3"),
         (b"", "not valid JSON"),
         (b"\x80\x81", "not valid JSON"),
-        pytest.param(b"[" * 1_000_000, "not valid JSON", id="deep"),
+        pytest.param(b"[" * 1_000_000, "limit of 32 levels", id="deeper than Python parses"),
+        pytest.param(b"[" * 33 + b"]" * 33, "limit of 32 levels", id="deep"),
+        pytest.param(b"[" * 32 + b"]" * 32, "must be a JSON object", id="not too deep"),
+        pytest.param(b"{}".ljust(2**20 + 1), "limit of 1 MiB", id="long"),
     ],
 )
 def test_a_malformed_file_names_the_key(select, data, words):

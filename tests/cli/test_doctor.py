@@ -4,12 +4,13 @@ import json
 
 import pytest
 import torch
-from fake_machine import VERSION
+from machines.fake_machine import CRASH, VERSION, WINDOWS
 
-from warp_rnnt import _installed, _loss
+import warp_rnnt
 from warp_rnnt._cli import diagnosis, doctor, worker
 from warp_rnnt._cli.diagnosis import Check
 from warp_rnnt._cli.survey import Survey
+from warp_rnnt._install import installed
 from warp_rnnt._selection.child import Outcome
 from warp_rnnt._selection.machine import Machine, Torch
 
@@ -21,6 +22,7 @@ def report(fake):
     return result
 
 
+@pytest.mark.slow
 def test_a_healthy_machine_without_a_gpu(fake):
     fake.amd(100306)  # a display chip is no reason to want another torch
     fake.env["HIP_VISIBLE_DEVICES"] = "" if getattr(torch.version, "hip", None) else "0"
@@ -29,10 +31,15 @@ def test_a_healthy_machine_without_a_gpu(fake):
     lines = done.stdout.splitlines()
     assert (done.returncode, lines[-1]) == (0, "Nothing to fix."), done.stdout
     assert len(lines) <= 24
-    for words in (str(torch.__version__), "cpu: right, by cpu", "old: it is version 0.9.0"):
+    for words in (
+        str(torch.__version__),
+        "cpu: correct, using the CPU library",
+        "old: it is version 0.9.0",
+    ):
         assert words in done.stdout
 
 
+@pytest.mark.slow
 def test_the_wrong_build_of_torch_and_replaying_the_report(fake):
     if getattr(torch.version, "hip", None):
         pytest.skip("this torch is the right build for an AMD card")
@@ -48,7 +55,7 @@ def test_the_wrong_build_of_torch_and_replaying_the_report(fake):
     ("statement", "words"),
     [
         ("raise ImportError('libcudnn.so.9: no such file')", "libcudnn.so.9: no such file"),
-        ("import os; os.abort()", "crashed with SIGABRT"),
+        ("import os; os.abort()", "Importing torch" if WINDOWS else "crashed with SIGABRT"),
         ("import os; os._exit(0)", "Importing torch"),
     ],
 )
@@ -67,6 +74,13 @@ def test_a_torch_that_cannot_be_imported(bare, statement, words):
     assert verdicts["cu130"] == "needs a driver for CUDA 13.0 or newer"
 
 
+def test_a_torch_below_the_minimum(bare):
+    bare.broken_torch("", version="1.4.0")
+    assert report(bare)["fixes"] == [
+        "torch 1.4.0 (CPU build) is too old: install torch 1.6 or newer."
+    ]
+
+
 def test_no_torch_and_no_variant(bare):
     bare.nvidia(12040, 86)
     first, second = report(bare)["fixes"]
@@ -78,7 +92,7 @@ def test_a_crashing_driver_and_a_wrong_override(bare):
     bare.nvidia(12040, 86)
     bare.env.update(FAKE_INIT="crash", WARP_RNNT_VARIANT="cu12")
     fixes = report(bare)["fixes"]
-    assert "driver crashed with SIGSEGV" in fixes[0]
+    assert f"driver {CRASH}" in fixes[0]
     assert "use one of: cu101" in fixes[-1]
 
 
@@ -91,9 +105,11 @@ def test_a_crashing_driver_and_a_wrong_override(bare):
     ],
 )
 def test_a_wrong_loss_is_caught(monkeypatch, spoil):
-    real = _loss.rnnt_loss
+    real = warp_rnnt.rnnt_loss
     assert worker._try_loss(torch.device("cpu")) == ""
-    monkeypatch.setattr(_loss, "rnnt_loss", lambda *args, **kwargs: spoil(real(*args, **kwargs)))
+    monkeypatch.setattr(
+        warp_rnnt, "rnnt_loss", lambda *args, **kwargs: spoil(real(*args, **kwargs))
+    )
     assert "not 7.354042 and -0.800000" in worker._try_loss(torch.device("cpu"))
 
 
@@ -141,7 +157,7 @@ def test_a_slow_path_needs_a_fix_only_where_there_is_one():
 
 
 def test_an_extension_left_over_from_0_7_0(tmp_path, monkeypatch):
-    monkeypatch.setattr(_installed, "GENERATED", tmp_path / "_lib")
+    monkeypatch.setattr(installed, "GENERATED", tmp_path / "_lib")
     (tmp_path / "_C.py").touch()
     (tmp_path / "_C.cpython-311-x86_64-linux-gnu.so").touch()
     (fix,) = fixes_on_an_a100(Check("cuda:0"))

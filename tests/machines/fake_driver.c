@@ -1,4 +1,4 @@
-/* Stands in for libcuda.so.1. FAKE_DRIVER is its version and its GPUs, as in "12020 86 75".
+/* Stands in for NVIDIA's driver. FAKE_DRIVER is its version and GPUs, as in "12020 86 75".
    FAKE_INIT is what cuInit does: "hang", "crash", "exit", "chatter" or a status to return. */
 #include <signal.h>
 #include <stdio.h>
@@ -29,7 +29,7 @@ int cuInit(unsigned flags) {
     signal(SIGTERM, SIG_IGN);
     sleep(600);
   }
-  if (!strcmp(action, "crash")) raise(SIGSEGV);
+  if (!strcmp(action, "crash")) *(volatile int*)NULL = 0;
   if (!strcmp(action, "exit")) exit(7);
   if (!strcmp(action, "chatter")) {
     fputs("{\"[driver] \xff no newline", stdout);
@@ -52,13 +52,4 @@ int cuDeviceGet(int* device, int ordinal) {
 int cuDeviceGetAttribute(int* value, int attribute, int device) {
   *value = attribute == 75 ? word(device) / 10 : word(device) % 10;
   return attribute == 75 || attribute == 76 ? 0 : 1;
-}
-
-int capture_mode;
-
-int cuThreadExchangeStreamCaptureMode(int* mode) {
-  int before = capture_mode;
-  capture_mode = *mode;
-  *mode = before;
-  return 0;
 }

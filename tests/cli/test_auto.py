@@ -1,0 +1,123 @@
+"""warp-rnnt-auto under the real pip and uv, with stand-in wheels, on made-up machines."""
+
+import functools
+import http.server
+import shutil
+import sys
+import tarfile
+import threading
+
+import pytest
+from machines.fake_machine import CRASH, VERSION, only_pip, only_uv
+
+if sys.version_info < (3, 9):
+    pytest.skip("the build pipeline needs Python 3.9", allow_module_level=True)
+selector = pytest.importorskip("pipeline.package.selector")
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def dist(wheels):
+    """The real selector, beside the stand-in wheels."""
+    selector.build_sdist(wheels)
+    return wheels
+
+
+@pytest.fixture(scope="module")
+def index(dist, tmp_path_factory):
+    """The same files as a simple index on loopback; a folder's listing is a valid page."""
+    root = tmp_path_factory.mktemp("index")
+    for file in dist.iterdir():
+        project = root / file.name.partition("-")[0].replace("_", "-")
+        project.mkdir()
+        shutil.copy(file, project)
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=root)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/"
+        server.shutdown()
+
+
+def from_folder(folder):
+    return ["--no-index", "--find-links", folder]
+
+
+def auto(machine, installer, *options):
+    machine.env.pop("PYTHONPATH", None)  # the selector must bring all that it needs
+    return machine.run(*installer, *options, "warp-rnnt-auto")
+
+
+def test_auto_on_nvidia_from_a_folder(bare, installer, dist):
+    bare.nvidia(12050, 89)
+    done = auto(bare, installer, *from_folder(dist))
+    assert bare.distributions() == ["auto", "cu124", "warp_rnnt"], done.stderr
+
+
+def test_auto_on_amd_from_an_index(bare, installer, index):
+    bare.amd(120001)
+    done = auto(bare, installer, "--index-url", index)
+    assert bare.distributions() == ["auto", "rocm64", "rocm70", "warp_rnnt"], done.stderr
+
+
+def test_auto_fails_with_the_explanation_where_nothing_fits(bare, installer, dist):
+    bare.nvidia(9010, 70)
+    done = auto(bare, installer, *from_folder(dist))
+    assert (done.returncode, bare.distributions()) == (1, [])
+    assert "driver for CUDA 10.1" in done.stderr
+    assert "WARP_RNNT_VARIANT" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+@only_pip
+def test_auto_under_pip_follows_torch_through_build_isolation(bare, installer, dist):
+    bare.broken_torch("raise SystemExit", cuda="11.8")
+    (bare.site / "torch").rename(bare.packages / "torch")
+    done = auto(bare, installer, *from_folder(dist))
+    assert bare.distributions() == ["auto", "cu118", "warp_rnnt"], done.stderr
+
+
+@only_uv
+@pytest.mark.parametrize(
+    ("settings", "expected", "words"),
+    [
+        ({"WARP_RNNT_VARIANT": "rocm57"}, ["auto", "rocm57", "warp_rnnt"], ""),
+        ({"WARP_RNNT_VARIANT": "cpu"}, ["auto", "warp_rnnt"], ""),
+        ({"WARP_RNNT_VARIANT": "cuda"}, [], "use one of: cu101"),
+        ({"CUDA_VISIBLE_DEVICES": ""}, [], "no GPU is visible"),
+        ({"FAKE_INIT": "crash"}, [], f"driver {CRASH}"),
+    ],
+)
+def test_auto_with_settings(bare, installer, dist, settings, expected, words):
+    bare.nvidia(12050, 89)
+    bare.env.update(settings)
+    done = auto(bare, installer, *from_folder(dist))
+    assert (done.returncode == 0, bare.distributions()) == (bool(expected), expected)
+    assert words in done.stderr
+
+
+def test_auto_chooses_afresh_without_the_cache(bare, installer, index):
+    bare.nvidia(12050, 89)
+    auto(bare, installer, "--index-url", index)
+    for folder in bare.packages.glob("warp_rnnt*"):
+        shutil.rmtree(folder)
+    bare.nvidia(11040, 37)
+    done = auto(bare, installer, "--no-cache-dir", "--index-url", index)
+    assert bare.distributions() == ["auto", "cu112", "warp_rnnt"], done.stderr
+
+
+@only_uv
+def test_auto_asks_only_for_wheels_that_were_built(bare, installer, dist):
+    bare.nvidia(13000, 90)
+    sdist = selector.build_sdist(bare.root / "few", ["cu121", "rocm57"])
+    done = bare.run(*installer, *from_folder(dist), sdist)
+    assert bare.distributions() == ["auto", "cu121", "warp_rnnt"], done.stderr
+
+
+def test_the_selector_is_reproducible_and_can_repack_itself(bare, dist):
+    (sdist,) = dist.glob("*.tar.gz")
+    assert selector.build_sdist(bare.root / "again").read_bytes() == sdist.read_bytes()
+    bare.run(sys.executable, "-m", "tarfile", "--extract", sdist, check=True)
+    bare.env["PYTHONPATH"] = str(bare.root / f"warp_rnnt_auto-{VERSION}")
+    bare.run(bare.python, "-c", "import selector_backend as b; b.build_sdist('.')", check=True)
+    with tarfile.open(bare.root / sdist.name) as repacked, tarfile.open(sdist) as original:
+        assert sorted(repacked.getnames()) == sorted(original.getnames())

@@ -1,0 +1,1 @@
+from machines.fixtures import *  # noqa: F403

@@ -1,0 +1,62 @@
+"""The fixtures that tests/selection, tests/install and tests/cli share."""
+
+import os
+import shutil
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+import pytest
+
+from .fake_machine import ENTRIES, VERSION, Compiler, FakeMachine, variant_files, write_wheel
+
+__all__ = ["bare", "compile_driver", "fake", "installer", "wheels"]
+
+
+@pytest.fixture(scope="session")
+def compile_driver(tmp_path_factory):
+    return Compiler(tmp_path_factory.mktemp("drivers"))
+
+
+@pytest.fixture
+def fake(tmp_path, compile_driver):
+    # The space and the accent show that every path is quoted and encoded.
+    return FakeMachine(tmp_path / "a machiné", compile_driver)
+
+
+@pytest.fixture
+def bare(fake):
+    """A made-up machine whose Python has warp_rnnt and nothing else."""
+    fake.use_empty_environment()
+    return fake
+
+
+@pytest.fixture(scope="module")
+def wheels(tmp_path_factory):
+    """A folder with a base that needs no torch, and variants that hold no kernels."""
+    folder = tmp_path_factory.mktemp("wheels")
+    write_wheel(folder, "warp-rnnt", {})
+    for name in ENTRIES:
+        files = {f"warp_rnnt_{name}/{file}": data for file, data in variant_files(name).items()}
+        write_wheel(folder, f"warp-rnnt-{name}", files, f"warp-rnnt=={VERSION}")
+    return folder
+
+
+@pytest.fixture(params=["pip", "uv"])
+def installer(request, bare):
+    """Gives the machine one installer, with no settings, and returns its install command."""
+    bare.env.update(
+        PIP_CONFIG_FILE=os.devnull,
+        PIP_DISABLE_PIP_VERSION_CHECK="1",
+        PIP_CACHE_DIR=str(bare.root / "cache/pip"),
+        UV_NO_CONFIG="1",
+        UV_CACHE_DIR=str(bare.root / "cache/uv"),
+    )
+    if request.param == "pip":
+        pip = PathFinder.find_spec("pip")  # importing pip would break setuptools in this process
+        if pip is None:
+            pytest.skip("needs pip")
+        bare.borrow(Path(pip.origin).parent, bare.packages)
+        return [bare.python, "-m", "pip", "install"]
+    folder = Path(pytest.importorskip("uv").find_uv_bin()).parent
+    bare.env["PATH"] = f"{folder}{os.pathsep}{bare.env['PATH']}"
+    return [shutil.which("uv", path=str(folder)), "pip", "install", "--python", bare.python]

@@ -21,6 +21,8 @@ _SYSTEM_LIBRARIES = {
     "macos": r"/usr/lib/libSystem\.B\.dylib|@rpath/libwarp_rnnt\.dylib",  # the second is itself
 }
 
+lief.logging.disable()
+
 
 def problems(platform: Platform, library: bytes, wheel: Path, declared: set[str]) -> Iterator[str]:
     binary = lief.parse(library)

@@ -18,6 +18,8 @@ from .targets import VARIABLES, Targets, parse, ptx_of
 
 _PREFIXES = {"cuda": "cu", "rocm": "rocm"}
 _RECIPE_KEYS = {"conda": list, "pypi": list}
+# Before CUDA 11.8, the NVRTC for x86_64 knows no Jetson chip. These chips' PTX runs on them.
+_DESKTOP_RELATIVES = {"sm_53": "sm_52", "sm_62": "sm_61", "sm_72": "sm_70"}
 _FORMATS = {
     "toolkit": (r"\d+\.\d+", "major.minor, such as 12.1"),
     "driver": (r"\d+(\.\d+)*", "a version, such as 525.60.13"),
@@ -53,7 +55,9 @@ class Variant:
     @property
     def targets(self) -> Targets:
         """What the wheel holds. With no assembler, PTX of the oldest card serves them all."""
-        return Targets(ptx=(ptx_of(self.listed.chips[0]),)) if self.ptx_only else self.listed
+        oldest = self.listed.chips[0]
+        ptx = ptx_of(_DESKTOP_RELATIVES.get(oldest, oldest))
+        return Targets(ptx=(ptx,)) if self.ptx_only else self.listed
 
     def entry(self) -> dict[str, Any]:
         return entry(self.name, self.platform, self.toolkit, self.targets, self.driver)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import datetime
 import re
 import sys
@@ -46,36 +45,12 @@ def conda(
     platform: str = "linux-64",
 ) -> None:
     """Installs conda-forge packages into `prefix`, leaving out any published from `as_of` on."""
-    import rattler
-
-    midnight = datetime.time(tzinfo=datetime.timezone.utc)
-    cutoff = datetime.datetime.combine(as_of, midnight) if as_of else None
-    system = rattler.VirtualPackage.detect()
-
-    async def solve_and_install() -> None:
-        records = await rattler.solve(
-            ["conda-forge"],
-            packages,
-            gateway=rattler.Gateway(cache_dir=cache_root() / "conda-index"),
-            platforms=[rattler.Platform(platform), rattler.Platform("noarch")],
-            virtual_packages=system,
-            exclude_newer=cutoff,
-        )
-        size = sum(record.size or 0 for record in records)
-        say(f"  {len(records)} packages from conda-forge ({size / 1e6:.0f} MB)")
-        await rattler.install(
-            records,
-            prefix,
-            cache_dir=cache_root() / "conda-packages",
-            platform=rattler.Platform(platform),
-            execute_link_scripts=False,
-            show_progress=sys.stderr.isatty(),
-        )
-
+    cutoff = f"{as_of}T00:00+00:00" if as_of else ""
+    program = [sys.executable, Path(__file__).with_name("conda.py"), cache_root()]
     try:
         with locked("conda"):
-            asyncio.run(solve_and_install())
-    except Exception as error:  # rattler's errors have no common base
+            run([*program, prefix, platform, cutoff, *packages], live=sys.stdout.isatty())
+    except BuildError as error:
         raise BuildError(
             f"Cannot install from conda-forge. Check the network and the pins.\n{error}"
         ) from None

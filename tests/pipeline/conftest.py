@@ -2,10 +2,10 @@
 
 import pytest
 
-for module in ("pipeline", "auditwheel", "rattler"):
+for module in ("pipeline.commands", "auditwheel", "lief"):
     pytest.importorskip(module, reason="needs the checkout and its tools: run `nox -s tests`")
 
-from .helpers import ONE_TARGET, pipeline  # noqa: E402
+from .helpers import ONE_TARGET, copy_project, pipeline  # noqa: E402
 
 
 def pytest_runtest_setup(item):
@@ -21,9 +21,15 @@ def cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def dist(tmp_path_factory):
-    """What a default build writes, for one target of each platform."""
+def tiny(tmp_path_factory):
+    """The project, with the least csrc/ that makes every wheel."""
+    return copy_project(tmp_path_factory.mktemp("tiny") / "project", tiny=True)
+
+
+@pytest.fixture(scope="session")
+def dist(tiny, tmp_path_factory):
+    """What a default build of that project writes, for one target of each maker."""
     folder = tmp_path_factory.mktemp("dist")
-    done = pipeline("build", "--no-trial", "--out", folder, **ONE_TARGET)
+    done = pipeline("build", "--no-trial", "--out", folder, cwd=tiny, **ONE_TARGET)
     assert done.returncode == 0, done.stdout
     return folder

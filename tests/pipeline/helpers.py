@@ -1,5 +1,6 @@
 """What the pipeline's tests share."""
 
+import hashlib
 import os
 import subprocess
 import sys
@@ -7,29 +8,41 @@ import threading
 from contextlib import contextmanager
 from http.server import ThreadingHTTPServer
 
-from pipeline import ROOT, matrix
-from pipeline.archives import read_sdist
-from pipeline.system import write_tree
-from pipeline.wheels import base_sdist
+from pipeline import ROOT
+from pipeline.matrix import variants
+from pipeline.package.archives import read_sdist
+from pipeline.package.wheels import base_sdist
+from pipeline.support.project import CSRC
+from pipeline.support.system import write_tree
 
-MATRIX = matrix.load()
+MATRIX = variants.load()
 ONE_TARGET = {"TORCH_CUDA_ARCH_LIST": "8.0", "PYTORCH_ROCM_ARCH": "gfx90a"}
 
-# The least source that makes a library: it compiles in a moment, for tests of the pipeline alone.
-_ABI = b"""
-#define API extern "C" __attribute__((visibility("default")))
-API int wrnnt_abi_version() { return 1; }
-API const char* wrnnt_status_text(int) { return ""; }
-API int wrnnt_probe(int) { return 0; }
-"""
-KERNEL = b"""
-#ifdef __HIPCC__
-#include <hip/hip_runtime.h>
+# The least source that makes every wheel. It compiles in a moment.
+TINY_CSRC = {
+    "abi/tiny.h": b"""
+#ifdef _WIN32
+#define WRNNT_API extern "C" __declspec(dllexport)
+#else
+#define WRNNT_API extern "C" __attribute__((visibility("default")))
 #endif
-__global__ void NAME(float* x) { *x = 1; }
-void launch_NAME(float* x) { NAME<<<1, 1>>>(x); }
-"""
-TINY_CSRC = {"cpu/abi.cpp": _ABI, "gpu/abi.cu": KERNEL.replace(b"NAME", b"fill") + _ABI}
+WRNNT_API int wrnnt_abi_version();
+WRNNT_API const char* wrnnt_status_text(int status);
+""",
+    "cpu/tiny.cpp": b"""#include "abi/tiny.h"
+int wrnnt_abi_version() { return 1; }
+const char* wrnnt_status_text(int) { return ""; }
+""",
+    "gpu/kernels/amd.h": (CSRC / "gpu/kernels/amd.h").read_bytes(),
+    "gpu/kernels/list.h": b"WRNNT_KERNEL(wrnnt_one, float*)\nWRNNT_KERNEL(wrnnt_two, double*)\n",
+    "gpu/kernels/module.cu": b"""
+#ifdef __HIP__
+#include "gpu/kernels/amd.h"
+#endif
+#define WRNNT_KERNEL(name, Type) extern "C" __global__ void name(Type x) { *x = log(double(*x)); }
+#include "gpu/kernels/list.h"
+""",
+}
 
 
 def pipeline(*arguments, cwd=ROOT, **environ):
@@ -44,11 +57,19 @@ def pipeline(*arguments, cwd=ROOT, **environ):
     )
 
 
-def copy_project(folder):
+def copy_project(folder, tiny=False):
     """Unpacks the sdist as `folder`, so whatever works there shows that the sdist is whole."""
-    sdist = base_sdist(folder.parent / f"{folder.name}-sdist")
-    write_tree(folder, {name.partition("/")[2]: data for name, data in read_sdist(sdist).items()})
+    sdist = read_sdist(base_sdist(folder.parent / f"{folder.name}-sdist"))
+    files = {name.partition("/")[2]: data for name, data in sdist.items()}
+    if tiny:
+        files = {name: data for name, data in files.items() if not name.startswith("csrc/")}
+        write_tree(folder / "csrc", TINY_CSRC)
+    write_tree(folder, files)
     return folder
+
+
+def sha256(path):
+    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def script(path, text):

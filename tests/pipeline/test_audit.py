@@ -3,46 +3,41 @@
 import json
 import random
 import re
-import shutil
+import struct
 import zipfile
 from dataclasses import replace
 
 import pytest
 
-from pipeline import BuildError, compiler, toolchain, wheels
-from pipeline.archives import read_wheel, write_wheel
-from pipeline.audit import audit
-from pipeline.project import VERSION
-from pipeline.system import run, write_tree
-from pipeline.targets import Targets
+from pipeline import BuildError
+from pipeline.audit.wheel import MAX_BYTES, audit
+from pipeline.compile import cuda, host, rocm
+from pipeline.matrix.platforms import LIBRARIES, PLATFORMS, X86_64
+from pipeline.matrix.targets import Targets
+from pipeline.package import wheels
+from pipeline.package.archives import read_wheel, write_wheel
+from pipeline.package.manifest import manifest
+from pipeline.support.project import VERSION
+from pipeline.support.system import run, write_tree
 
-from .helpers import KERNEL, MATRIX, TINY_CSRC
+from .helpers import MATRIX, TINY_CSRC
 
 pytestmark = pytest.mark.toolchain
 
-CUDA = replace(MATRIX.variants["cu121"], targets=Targets(("sm_50", "sm_90a"), ("compute_90",)))
-ROCM = replace(MATRIX.variants["rocm57"], targets=Targets(("gfx90a", "gfx1100")))
-BOTH = pytest.mark.parametrize("variant", [CUDA, ROCM], ids=["cuda", "rocm"])
+CUDA = replace(MATRIX.variants["cu121"], listed=Targets(("sm_50", "sm_90a"), ("compute_90",)))
+PTX = MATRIX.variants["cu101"]
+ROCM = replace(MATRIX.variants["rocm57"], listed=Targets(("gfx90a", "gfx1100")))
+LIST, UNIT = "gpu/kernels/list.h", "cpu/tiny.cpp"
+
+
+def each(*products):
+    return pytest.mark.parametrize("product", products, ids=lambda product: product.name)
 
 
 @pytest.fixture
 def sound(tmp_path):
     write_tree(tmp_path / "csrc", TINY_CSRC)
-    return lambda variant: wheels.variant_wheel(variant, tmp_path, tmp_path / "csrc")
-
-
-@pytest.fixture
-def relinked(tmp_path, sound):
-    """A wheel whose library is built wrongly, and whose manifest and RECORD are in order."""
-
-    def make(variant, *flags, files=None, change=lambda job: job):
-        wheel = sound(variant)
-        write_tree(tmp_path / "csrc", files or {})
-        job = compiler.plan(toolchain.gpu_compiler(variant), variant.targets, tmp_path / "csrc")
-        job = change(replace(job, link=(*job.link, *flags)))
-        return with_library(wheel, variant, compiler.execute(job, tmp_path).read_bytes())
-
-    return make
+    return lambda product: wheels.build_wheel(product, tmp_path, tmp_path / "csrc")
 
 
 def edited(wheel, ending, change):
@@ -51,26 +46,36 @@ def edited(wheel, ending, change):
     return write_wheel(wheel, {**files, name: change(files[name])})
 
 
-def with_library(wheel, variant, library):
-    edited(wheel, ".so", lambda _: library)
-    return edited(wheel, "manifest.json", lambda _: compiler.manifest(variant.entry(), library))
+def code_of(variant, changes=()):
+    maker = cuda if variant.platform == "cuda" else rocm
+    return maker.device_code(variant, {**TINY_CSRC, **dict(changes)})
 
 
-def library_in(wheel):
-    return next(data for name, data in read_wheel(wheel).items() if name.endswith(".so"))
+def with_code(wheel, variant, code):
+    """The wheel with other device code, and its manifest and RECORD in order."""
+    for name, data in code.items():
+        edited(wheel, name, lambda _, data=data: data)
+    return edited(wheel, "manifest.json", lambda _: manifest(variant.entry(), code))
 
 
-def refused(wheel, variant, message):
+def relinked(wheel, platform, changes=(), flags=(), compiler=None):
+    compiler = compiler or host.pinned_compiler(platform.name)
+    compiler = replace(compiler, link_flags=(*compiler.link_flags, *flags))
+    library = host.library(compiler, {**TINY_CSRC, **dict(changes)}, "test")
+    return edited(wheel, LIBRARIES[platform.os], lambda _: library)
+
+
+def refused(wheel, product, message):
     with pytest.raises(BuildError, match=re.escape(message)):
-        audit(wheel, variant, "x86_64")
+        audit(wheel, product, wheel.parent / "csrc")
 
 
-@BOTH
-def test_a_sound_wheel_passes_until_it_is_renamed(sound, variant):
-    wheel = sound(variant)
-    audit(wheel, variant, "x86_64")
+@each(CUDA, PTX, ROCM, *PLATFORMS.values())
+def test_a_sound_wheel_passes_until_it_is_renamed(sound, product):
+    wheel = sound(product)
+    audit(wheel, product, wheel.parent / "csrc")
     renamed = wheel.rename(wheel.with_name(wheel.name.replace("py3", "cp311")))
-    refused(renamed, variant, "It is named")
+    refused(renamed, product, "It is named")
 
 
 @pytest.mark.parametrize(
@@ -80,28 +85,45 @@ def test_a_sound_wheel_passes_until_it_is_renamed(sound, variant):
         (CUDA, "sm_50 sm_90a"),
         (CUDA, "sm_50 sm_90 compute_90"),
         (CUDA, "sm_50 sm_80 sm_90a compute_90"),
-        (ROCM, "gfx90a"),
+        (PTX, "compute_75"),
     ],
 )
-def test_targets_in_the_binary(sound, variant, compiled):
-    other = library_in(sound(replace(variant, targets=Targets.of(compiled.split()))))
-    refused(with_library(sound(variant), variant, other), variant, f"has code for [{compiled}]")
+def test_cuda_targets(sound, variant, compiled):
+    other = code_of(replace(variant, listed=Targets.of(compiled.split())))
+    refused(with_code(sound(variant), variant, other), variant, f"has code for [{compiled}]")
 
 
-@BOTH
-def test_a_unit_that_lacks_a_target(relinked, variant):
-    def drop_target(job):
-        first, second = job.compiles
-        second = tuple(word for word in second if not word.endswith(variant.targets.machine[0]))
-        return replace(job, compiles=(first, second))
+@each(CUDA, PTX, ROCM)
+def test_every_target_has_every_kernel_and_no_other(sound, product):
+    code = code_of(product, {LIST: TINY_CSRC[LIST].replace(b"wrnnt_two", b"wrnnt_three")})
+    wheel = with_code(sound(product), product, code)
+    for target in str(product.targets).split():
+        refused(wheel, product, f"code for {target} lacks wrnnt_two")
+        refused(wheel, product, f"code for {target} has wrnnt_three")
 
-    files = {"gpu/more.cu": KERNEL.replace(b"NAME", b"more")}
-    refused(relinked(variant, files=files, change=drop_target), variant, "kernels lack a target")
+
+def test_a_kernel_that_only_old_cards_lack(sound):
+    listing = TINY_CSRC[LIST].replace(b"\nW", b"\n#if __CUDA_ARCH__ >= 700\nW") + b"#endif\n"
+    refused(with_code(sound(CUDA), CUDA, code_of(CUDA, {LIST: listing})), CUDA, "sm_50 lacks")
+
+
+def test_amd_code_of_another_target_or_version(sound):
+    code = code_of(ROCM)
+    swapped = {**code, "gfx90a.co": code["gfx1100.co"]}
+    refused(with_code(sound(ROCM), ROCM, swapped), ROCM, "it is for gfx1100")
+    newer = code_of(replace(ROCM, code_object=5))
+    refused(with_code(sound(ROCM), ROCM, newer), ROCM, "of version 5, not 4")
+
+
+@each(CUDA, ROCM)
+def test_truncated_code(sound, product):
+    code = {name: data[:1000] for name, data in code_of(product).items()}
+    refused(with_code(sound(product), product, code), product, "is not sound device code")
 
 
 @pytest.mark.parametrize(
     ("key", "value"),
-    [("targets", ["sm_50"]), ("toolkit", "12.4"), ("version", "0.9"), ("abi", 0), ("sha256", "")],
+    [("targets", ["sm_50"]), ("toolkit", "12.4"), ("version", "0.9"), ("abi", 0), ("files", {})],
 )
 def test_manifest(sound, key, value):
     def change(data):
@@ -110,56 +132,64 @@ def test_manifest(sound, key, value):
     refused(edited(sound(CUDA), "manifest.json", change), CUDA, f"manifest has {key} {value!r}")
 
 
-@pytest.mark.parametrize(
-    "needed",
-    ["libtorch.so", "libpython3.11.so.1.0", "libcudart.so.12", "libcuda.so.1", "libamdhip64.so.6"],
-)
-def test_needed_libraries(relinked, tmp_path, needed):
+@each(*PLATFORMS.values())
+def test_every_export_and_no_other(sound, product):
+    names = (UNIT, "abi/tiny.h")
+    changes = {n: TINY_CSRC[n].replace(b"wrnnt_status_text", b"wrnnt_secret") for n in names}
+    wheel = relinked(sound(product), product, changes)
+    refused(wheel, product, "exports wrnnt_secret")
+    refused(wheel, product, "does not export wrnnt_status_text")
+
+
+@pytest.mark.parametrize("needed", ["libtorch.so", "libcuda.so.1", "libamdhip64.so.6"])
+def test_needed_libraries(sound, tmp_path, needed):
     run(["cc", "-shared", "-nostdlib", "-xc", "/dev/null", "-o", tmp_path / needed])
-    wheel = relinked(CUDA, "-Xlinker=--no-as-needed", f"-L{tmp_path}", f"-l:{needed}")
-    refused(wheel, CUDA, f"needs ['{needed}']")
+    flags = ["-Wl,--no-as-needed", f"-L{tmp_path}", f"-l:{needed}"]
+    refused(relinked(sound(X86_64), X86_64, flags=flags), X86_64, f"needs ['{needed}']")
 
 
-def test_the_hip_runtime_of_another_major(sound):
-    wheel = sound(ROCM)
-    library = library_in(wheel).replace(b"libamdhip64.so.5", b"libamdhip64.so.6")
-    refused(with_library(wheel, ROCM, library), ROCM, "should need ['libamdhip64.so.5']")
+def test_a_dll_that_windows_may_lack(sound):
+    windows = PLATFORMS["windows"]
+    wheel = edited(sound(windows), ".dll", lambda d: d.replace(b"KERNEL32.dll", b"MSVCP140.dll"))
+    refused(wheel, windows, "needs ['MSVCP140.dll']")
+
+
+def test_a_newer_macos_or_no_signature(sound):
+    def newer(data):  # LC_BUILD_VERSION: the platform, then the oldest release
+        return data.replace(struct.pack("<2I", 1, 11 << 16), struct.pack("<2I", 1, 14 << 16))
+
+    def unsigned(data):  # LC_CODE_SIGNATURE becomes LC_DYLIB_CODE_SIGN_DRS
+        return data.replace(struct.pack("<2I", 0x1D, 16), struct.pack("<2I", 0x2B, 16), 1)
+
+    macos = PLATFORMS["macos"]
+    refused(edited(sound(macos), ".dylib", newer), macos, "is for macOS [14, 0]")
+    refused(edited(sound(macos), ".dylib", unsigned), macos, "has no signature")
 
 
 @pytest.mark.parametrize("tags", ["--enable-new-dtags", "--disable-new-dtags"])
-def test_rpath(relinked, tags):
-    refused(relinked(CUDA, f"-Xlinker={tags},-rpath,/opt/lib"), CUDA, "has an RPATH: /opt/lib")
+def test_rpath(sound, tags):
+    wheel = relinked(sound(X86_64), X86_64, flags=[f"-Wl,{tags},-rpath,/opt/lib"])
+    refused(wheel, X86_64, "has an RPATH")
 
 
-def test_exports(relinked):
-    source = TINY_CSRC["gpu/abi.cu"].replace(b"wrnnt_probe", b"wrnnt_secret")
-    wheel = relinked(CUDA, files={"gpu/abi.cu": source})
-    refused(wheel, CUDA, "exports wrnnt_secret")
-    refused(wheel, CUDA, "does not export wrnnt_probe")
-
-
-def test_a_newer_glibc(dist, tmp_path):
+def test_a_newer_glibc(sound):
     source = b"#include <sys/random.h>\nlong f(void* p) { return getrandom(p, 1, 0); }\n"
-    write_tree(tmp_path, {"new.cpp": TINY_CSRC["cpu/abi.cpp"] + source})
-    run(["c++", "-shared", "-fPIC", "-fvisibility=hidden", "new.cpp", "-o", "new"], cwd=tmp_path)
-    wheel = tmp_path / wheels.wheel_name(None, "x86_64")
-    shutil.copy(dist / wheel.name, wheel)
-    edited(wheel, ".so", lambda _: (tmp_path / "new").read_bytes())
-    refused(wheel, None, "auditwheel rates it manylinux_2_2")
-    refused(edited(wheel, "matrix.json", lambda _: b"{}"), None, "differs from variants.toml")
+    own = host.Compiler("linux", "x86_64", ("c++",))
+    wheel = relinked(sound(X86_64), X86_64, {"cpu/new.cpp": source}, compiler=own)
+    refused(wheel, X86_64, "auditwheel rates it manylinux_2_2")
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("name", "change", "message"),
     [
-        (lambda data: data[:1000], "is not a whole ELF library"),
-        (lambda data: data[:18] + bytes([183]) + data[19:], "is for aarch64, not x86_64"),
-        (lambda data: data + random.Random(0).randbytes(10_000_000), "over the limit"),
+        (".so", lambda data: b"text", "is not a shared library"),
+        (".so", lambda data: data[:18] + bytes([183]) + data[19:], "is for linux on aarch64"),
+        (".so", lambda data: data + random.Random(0).randbytes(MAX_BYTES), "over the limit"),
+        ("matrix.json", lambda data: b"{}", "differs from variants.toml"),
     ],
 )
-def test_library_bytes(sound, change, message):
-    wheel = sound(CUDA)
-    refused(with_library(wheel, CUDA, change(library_in(wheel))), CUDA, message)
+def test_the_base_wheels_bytes(sound, name, change, message):
+    refused(edited(sound(X86_64), name, change), X86_64, message)
 
 
 @pytest.mark.parametrize("name", ["warp_rnnt_rocm57.libs/libamdhip64.so.5", "warp_rnnt/_C.py"])

@@ -1,16 +1,22 @@
-"""Whole builds of the real sources, through the command line."""
+"""Whole builds, through the command line."""
 
+import json
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 
-from pipeline import build, orders, wheels
-from pipeline.archives import read_sdist
-from pipeline.system import sha256
+from pipeline.commands import build
+from pipeline.matrix import orders
+from pipeline.matrix.targets import Targets
+from pipeline.package import container, wheels
+from pipeline.package.archives import read_sdist, read_wheel
+from pipeline.support.cache import cache_root
+from pipeline.support.system import run, write_tree
 
-from .helpers import MATRIX, ONE_TARGET, copy_project, pipeline
+from .helpers import MATRIX, ONE_TARGET, TINY_CSRC, copy_project, pipeline, sha256
 
 pytestmark = pytest.mark.toolchain
 
@@ -19,13 +25,19 @@ def sums(folder):
     return {path.name: sha256(path) for path in folder.iterdir()}
 
 
-def test_two_builds_at_once_in_other_folders_give_the_same_bytes(dist, tmp_path):
-    """They share an empty cache, so they race to fetch and to compile."""
-    out, cache = tmp_path / "out", tmp_path / "other-cache"
+def test_two_builds_at_once_in_other_folders_give_the_same_bytes(tiny, tmp_path):
+    """They share an empty cache, so they race to install each toolchain and to compile."""
+    cache = tmp_path / "other-cache"
+    names = ["cu121", "rocm57", "base-aarch64", "base-windows", "base-macos", "--no-trial"]
+    first = pipeline("build", *names, "--out", tmp_path / "first", cwd=tiny, **ONE_TARGET)
+    assert first.returncode == 0, first.stdout
+    cache.mkdir()
+    for downloads in cache_root().glob("conda-*"):
+        (cache / downloads.name).symlink_to(downloads)
 
     def build_in(name):
-        project = copy_project(tmp_path / name)
-        arguments = ["build", "--no-trial", "--out", out]
+        project = copy_project(tmp_path / name, tiny=True)
+        arguments = ["build", *names, "--out", tmp_path / "second"]
         return pipeline(*arguments, cwd=project, WARP_RNNT_CACHE=str(cache), **ONE_TARGET)
 
     try:
@@ -35,20 +47,28 @@ def test_two_builds_at_once_in_other_folders_give_the_same_bytes(dist, tmp_path)
         shutil.rmtree(cache)  # gigabytes
     log = "".join(done.stdout for done in builds)
     assert [done.returncode for done in builds] == [0, 0], log
-    assert log.count("cu121: compiling") == 1
-    assert len(sums(out)) == 5
-    assert sums(out) == sums(dist)
+    assert log.count("cu121: compiling sm_80.cubin") == 1
+    assert len(sums(tmp_path / "first")) == 8
+    assert sums(tmp_path / "second") == sums(tmp_path / "first")
 
 
-def test_an_unchanged_rebuild_compiles_nothing(dist, tmp_path):
-    done = pipeline("build", "--no-trial", "--out", tmp_path, **ONE_TARGET)
+def test_an_unchanged_rebuild_compiles_nothing_and_fills_the_checkout(dist, tmp_path):
+    project = copy_project(tmp_path / "project", tiny=True)
+    write_tree(project, {"warp_rnnt/_lib/manifest.json": b"of an earlier source install"})
+    done = pipeline("build", "--no-trial", cwd=project, **ONE_TARGET)
     assert "compiling" not in done.stdout
-    assert sums(tmp_path) == sums(dist)
+    assert sums(project / "dist") == sums(dist)
+    in_wheel = read_wheel(next(dist.glob("warp_rnnt-*.whl")))
+    assert {path.name: path.read_bytes() for path in project.glob("warp_rnnt/_lib/*")} == {
+        name: in_wheel[f"warp_rnnt/_lib/{name}"] for name in ("libwarp_rnnt.so", "matrix.json")
+    }
 
 
-def test_one_failure_does_not_stop_the_others(dist, tmp_path):
+def test_one_failure_does_not_stop_the_others(tiny, dist, tmp_path):
     environ = {**ONE_TARGET, "PYTORCH_ROCM_ARCH": "gfx1201"}
-    done = pipeline("build", "rocm57", "cu121", "--no-trial", "--out", tmp_path, **environ)
+    done = pipeline(
+        "build", "rocm57", "cu121", "--no-trial", "--out", tmp_path, cwd=tiny, **environ
+    )
     assert done.returncode == 1
     rows = {line.split()[0]: line for line in done.stdout.splitlines() if line.strip()}
     assert "FAILED" in rows["rocm57"] and "gfx1201 is in rocm64" in rows["rocm57"]
@@ -58,20 +78,30 @@ def test_one_failure_does_not_stop_the_others(dist, tmp_path):
     assert [data for name, data in selector.items() if "available" in name] == [b'["cu121"]']
 
 
-def test_a_wheel_that_fails_its_audit_never_reaches_dist(dist, tmp_path):
-    def too_few_targets(variant, folder):
-        (order,) = orders.plan(MATRIX, [variant.name], ONE_TARGET)[1:]
-        return wheels.variant_wheel(replace(variant, targets=order.variant.targets), folder)
+def test_a_wheel_that_fails_its_audit_never_reaches_dist(tiny, tmp_path):
+    def from_other_sources(product, folder):
+        return wheels.build_wheel(product, folder, tiny / "csrc")
 
-    outcomes = build.build(MATRIX, orders.plan(MATRIX, ["cu121"], {}), tmp_path, too_few_targets)
+    asked = orders.plan(MATRIX, ["cu121"], ONE_TARGET)[1:]
+    outcomes = build.build(MATRIX, asked, tmp_path, from_other_sources)
     (failed,) = (outcome for outcome in outcomes if not outcome.path)
     assert failed.label == "cu121" and "failed its audit" in failed.note
     assert not list(tmp_path.glob("*cu121*"))
 
 
-def test_a_failure_keeps_an_earlier_wheel_and_says_so(dist, tmp_path):
+def test_a_failure_keeps_an_earlier_wheel_and_says_so(tiny, dist, tmp_path):
     shutil.copytree(dist, tmp_path, dirs_exist_ok=True)
     environ = {**ONE_TARGET, "TORCH_CUDA_ARCH_LIST": "3.7"}
-    done = pipeline("build", "--no-trial", "--out", tmp_path, **environ)
+    done = pipeline("build", "--no-trial", "--out", tmp_path, cwd=tiny, **environ)
     assert done.returncode == 1 and "An earlier build's wheel is still there" in done.stdout
     assert sums(tmp_path) == sums(dist)
+
+
+def test_the_project_staged_for_an_image_builds_the_targets_asked_for(tmp_path):
+    variant = replace(MATRIX.variants["cu121"], listed=Targets(("sm_80",)))
+    write_tree(tmp_path, container.staged_project(variant))
+    shutil.rmtree(tmp_path / "source/csrc")
+    write_tree(tmp_path / "source/csrc", TINY_CSRC)
+    run([sys.executable, "-m", "build", "--wheel", "--no-isolation"], cwd=tmp_path)
+    files = read_wheel(tmp_path / "dist" / wheels.wheel_name(variant))
+    assert json.loads(files["warp_rnnt_cu121/manifest.json"])["targets"] == ["sm_80"]

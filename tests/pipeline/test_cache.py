@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pipeline import ROOT, BuildError
-from pipeline.compiler import Compiler
-from pipeline.system import cached, replacing, write_tree
-from pipeline.targets import Targets
-from pipeline.wheels import library
+from pipeline.compile.host import Compiler, library
+from pipeline.compile.steps import with_headers
+from pipeline.support.cache import cached
+from pipeline.support.system import replacing, write_tree
 
 from .helpers import TINY_CSRC
 
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("cache")
 
 def test_a_killed_build_leaves_nothing_that_counts():
     dies = (
-        "import os; from pipeline.system import cached;"
+        "import os; from pipeline.support.cache import cached;"
         "cached('thing', 1, lambda folder: ((folder / 'half').touch(), os.kill(os.getpid(), 9)))"
     )
     assert subprocess.run([sys.executable, "-c", dies], cwd=ROOT).returncode == -9
@@ -50,17 +50,27 @@ def test_an_interrupted_write_keeps_the_old_file(tmp_path):
     assert {path: path.read_bytes() for path in wheel.parent.iterdir()} == {wheel: b"old"}
 
 
-def test_only_a_change_to_its_sources_or_flags_recompiles_a_library(tmp_path, capsys):
-    def compiles(files, *flags):
-        write_tree(tmp_path / "csrc", files)
-        library(Compiler("cpu", "x86_64", ("c++", *flags)), Targets(), "base", tmp_path / "csrc")
-        return "compiling" in capsys.readouterr().out
+@pytest.mark.slow
+def test_only_a_change_to_what_it_includes_or_to_its_flags_recompiles_a_unit(capsys):
+    def compiles(changes, *flags):
+        library(Compiler("linux", "x86_64", ("c++", *flags)), {**TINY_CSRC, **changes}, "base")
+        return "compiling cpu-tiny.o" in capsys.readouterr().out
 
-    assert compiles(TINY_CSRC)
-    assert not compiles(TINY_CSRC)
-    assert not compiles({"gpu/abi.cu": b"// the other library's"})
-    assert compiles({"common/new.h": b""})
+    assert compiles({})
+    assert not compiles({})
+    assert not compiles({"gpu/kernels/list.h": b"", "cpu/other.cpp": b""})
+    assert compiles({"abi/tiny.h": TINY_CSRC["abi/tiny.h"] + b"\n"})
     assert compiles({}, "-DNEW")
     for _ in range(2):  # a failure is not remembered as a success
-        with pytest.raises(BuildError, match=r"cpu/abi\.cpp:1:.*error"):
-            compiles({"cpu/abi.cpp": b"nonsense"})
+        with pytest.raises(BuildError, match=r"cpu/tiny\.cpp:1:.*error"):
+            compiles({"cpu/tiny.cpp": b"nonsense"})
+
+
+def test_headers_are_followed_by_either_path_and_through_a_cycle():
+    sources = {
+        "a/unit.cpp": b'#include "near.h"\n  #  include "b/far.h"\n#include <vector>',
+        "a/near.h": b'#include "../c/up.h"',
+        "b/far.h": b'#include "b/far.h"',
+        "c/up.h": b"",
+    }
+    assert with_headers("a/unit.cpp", {**sources, "c/unused.h": b""}) == sources

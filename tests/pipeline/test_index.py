@@ -10,11 +10,11 @@ from http.server import SimpleHTTPRequestHandler
 import pytest
 
 from pipeline import BuildError
-from pipeline.archives import read_wheel, write_sdist, write_wheel
-from pipeline.index import write_index
-from pipeline.system import sha256, write_tree
+from pipeline.package.archives import read_wheel, write_sdist, write_wheel
+from pipeline.package.index import write_index
+from pipeline.support.system import write_tree
 
-from .helpers import pipeline, serving
+from .helpers import pipeline, serving, sha256
 
 
 def install(installer, site, name, home):
@@ -51,10 +51,12 @@ def site(dist, tmp_path):
 def test_a_variant_installs_with_its_base(site, tmp_path, installer, variant):
     done, packages = install(installer, site, f"warp-rnnt-{variant}", tmp_path / "env")
     assert done.returncode == 0, done.stderr
-    assert sorted(str(path.relative_to(packages)) for path in packages.rglob("*.so")) == [
-        "warp_rnnt/_lib/libwarp_rnnt_cpu.so",
-        f"warp_rnnt_{variant}/libwarp_rnnt_gpu.so",
-    ]
+    code = {"cu121": "kernels.fatbin", "rocm57": "gfx90a.co"}[variant]
+    assert (packages / "warp_rnnt/_lib/libwarp_rnnt.so").is_file()
+    assert {path.name for path in packages.glob(f"warp_rnnt_{variant}/*")} == {
+        code,
+        "manifest.json",
+    }
 
 
 @pytest.mark.toolchain
@@ -65,6 +67,7 @@ def test_an_altered_file_is_refused(site, tmp_path):
     assert done.returncode != 0 and "DO NOT MATCH THE HASHES" in done.stderr
 
 
+@pytest.mark.slow
 def test_the_index_keeps_earlier_releases(tmp_path):
     links = []
     for version in ("1.0", "2.0"):

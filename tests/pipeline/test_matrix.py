@@ -5,8 +5,10 @@ import re
 
 import pytest
 
-from pipeline import ROOT, BuildError, matrix, orders, views
-from pipeline.project import VERSION
+from pipeline import ROOT, BuildError
+from pipeline.commands import views
+from pipeline.matrix import orders, variants
+from pipeline.support.project import VERSION
 from warp_rnnt._selection.targets import has_machine_code
 
 from .helpers import MATRIX
@@ -14,19 +16,17 @@ from .helpers import MATRIX
 TEXT = (ROOT / "variants.toml").read_text()
 CARDS = [37, 50, 52, 60, 61, 70, 75, 80, 86, 89, 90, 100, 103, 120, 121]
 RANGES = {
-    **dict.fromkeys(["cu101", "cu102"], (37, 75)),
-    "cu110": (37, 80),
     "cu112": (37, 86),
     "cu118": (37, 90),
     **dict.fromkeys(["cu121", "cu124", "cu126"], (50, 90)),
     "cu128": (50, 120),
-    **dict.fromkeys(["cu130", "cu130-aarch64"], (75, 121)),
+    "cu130": (75, 121),
 }
 
 
 def load(tmp_path, text):
     (tmp_path / "variants.toml").write_text(text)
-    return matrix.load(tmp_path / "variants.toml")
+    return variants.load(tmp_path / "variants.toml")
 
 
 @pytest.mark.parametrize("name", RANGES)
@@ -38,18 +38,33 @@ def test_a_cuda_wheel_has_machine_code_for_every_card_in_its_toolkits_range(name
     assert targets.ptx == (targets.machine[-1].replace("sm_", "compute_"),)
 
 
+@pytest.mark.parametrize(
+    ("name", "pattern"),
+    [
+        ("rocm57", "gfx90[068a]|gfx942|gfx103[0-6]|gfx110[0-3]"),
+        ("rocm64", "gfx90[068a]|gfx942|gfx103[0-6]|gfx11[05][0-3]|gfx120[01]"),
+        ("rocm70", "gfx90[068a]|gfx942|gfx950|gfx103[0-6]|gfx11[05][0-3]|gfx120[01]"),
+    ],
+)
+def test_a_rocm_wheel_covers_instinct_and_every_chip_from_rdna2_on(name, pattern):
+    chips = [f"gfx{number:x}" for number in range(0x900, 0x1300)]
+    wanted = [chip for chip in chips if re.fullmatch(pattern, chip)]
+    assert list(MATRIX.variants[name].targets.machine) == wanted
+
+
 def test_matrix_json():
-    entries = json.loads(matrix.matrix_json())["variants"]
-    assert [e["cpu"] for e in entries if e["variant"] == "cu130"] == ["x86_64", "aarch64"]
-    assert {
-        "variant": "cu121",
+    described = json.loads(variants.matrix_json())
+    entries = {entry["variant"]: entry for entry in described["variants"]}
+    assert len(described["variants"]) == len(entries) == 13
+    assert entries["cu101"] == {
+        "variant": "cu101",
         "platform": "cuda",
-        "toolkit": "12.1",
-        "cpu": "x86_64",
-        "targets": ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"],
-        "ptx": ["compute_90"],
-        "driver": "525.60.13",
-    } in entries
+        "toolkit": "10.1",
+        "targets": [],
+        "ptx": ["compute_37"],
+        "driver": "418.39",
+    }
+    assert {"os": "windows", "cpu": "x86_64"} in described["platforms"]
 
 
 def test_one_entry_adds_a_variant_everywhere(tmp_path):
@@ -59,12 +74,12 @@ def test_one_entry_adds_a_variant_everywhere(tmp_path):
         driver = "525.60.13"
         TORCH_CUDA_ARCH_LIST = "9.0+PTX"
         can_build = "9.0"
-        conda = ["cuda-nvcc-impl==12.9.86"]
+        conda = ["cuda-nvrtc==12.9.86"]
     """
     grown = load(tmp_path, TEXT + entry)
     assert orders.plan(grown, ["all"], {})[-1].label == "cu129"
-    assert "| `cu129` | x86_64 | CUDA 12.9 |" in views.support_page(grown)
-    assert '"warp_rnnt_cu129-' in views.release_jobs(grown, f"v{VERSION}")
+    assert "| `cu129` | CUDA 12.9 |" in views.support_page(grown)
+    assert '"cu129"' in views.release_jobs(grown, f"v{VERSION}")
 
 
 @pytest.mark.parametrize(
@@ -76,9 +91,9 @@ def test_one_entry_adds_a_variant_everywhere(tmp_path):
         ('driver = "418.39"', "", "variants.cu101.driver is missing"),
         ("7.5+PTX", "7.5+PXT", "variants.cu101.TORCH_CUDA_ARCH_LIST holds '7.5+pxt'"),
         ("7.5+PTX", "8.0", "has sm_80, which is not in variants.cu101.can_build"),
-        ('"e7c22dc2', '"', "variants.cu101.downloads[0].sha256 must be 64 hexadecimal digits"),
-        ("suite =", "suit =", "variants.cu112.debian[0].suit is not a known key"),
-        ("cu130.aarch64", "cu130.arm64", "variants.cu130.arm64 is not a known key"),
+        (":a8d02f3c", ":", "variants.cu118.pypi must be NAME==VERSION --hash=sha256:DIGEST"),
+        ("base.aarch64", "base.arm64", "base.arm64 is not a known key"),
+        ("code_object = 4", "", "variants.rocm57.code_object is missing"),
         ("PYTORCH_ROCM_ARCH", "TORCH_CUDA_ARCH_LIST", "rocm57.TORCH_CUDA_ARCH_LIST is not a"),
         ('conda = ["', 'conda = [1, "', "base.x86_64.conda must be a list of strings"),
         ("[variants.cu102]", "[variant.cu102]", "variant is not a known key"),
@@ -96,12 +111,10 @@ def test_the_support_table_is_current():
     )
 
 
-def test_only_variants_with_vendor_downloads_may_miss_a_release():
+def test_a_release_builds_every_wheel():
     name, _, jobs = views.release_jobs(MATRIX, f"v{VERSION}").partition("=")
-    assert name == "variants"
-    assert {job["name"]: job["recipe_only"] for job in json.loads(jobs)} == {
-        label: bool(variant.recipe.downloads) for label, variant in MATRIX.variants.items()
-    }
+    assert name == "wheels"
+    assert json.loads(jobs) == [order.label for order in orders.plan(MATRIX, ["all"], {})]
 
 
 def test_a_tag_must_be_the_version():

@@ -4,8 +4,9 @@ import re
 
 import pytest
 
-from pipeline import BuildError, orders
-from pipeline.targets import Targets, parse
+from pipeline import BuildError
+from pipeline.matrix import orders
+from pipeline.matrix.targets import Targets, parse
 
 from .helpers import MATRIX, pipeline
 
@@ -69,8 +70,9 @@ def test_keywords():
         (["cu118", "rocm64"], ["base", "cu118", "rocm64"]),
         (["CU118,cu118"], ["base", "cu118"]),
         (["base"], ["base"]),
-        (["cu130-aarch64"], ["base-aarch64", "cu130-aarch64"]),
-        (["all"], ["base", "base-aarch64", *MATRIX.variants]),
+        (["cu130-aarch64"], ["base-aarch64", "cu130"]),
+        (["cu121-windows", "base"], ["base", "base-windows", "cu121"]),
+        (["all"], ["base", "base-aarch64", "base-windows", "base-macos", *MATRIX.variants]),
     ],
 )
 def test_names(names, expected):
@@ -82,12 +84,24 @@ def test_an_unknown_name_gets_a_suggestion():
         orders.plan(MATRIX, ["cuda118"], {})
 
 
+@pytest.mark.parametrize("name", ["cu130-", "cu130-arm", "base-windows-macos", "all-windows"])
+def test_an_unknown_platform_is_refused(name):
+    with pytest.raises(BuildError, match="There is no variant"):
+        orders.plan(MATRIX, [name], {})
+
+
+@pytest.mark.parametrize(("asked", "ptx"), [("7.5 6.0+PTX", "compute_60"), ("5.3", "compute_52")])
+def test_a_variant_with_no_assembler_holds_ptx_of_the_oldest_card(asked, ptx):
+    _, order = orders.plan(MATRIX, ["cu102"], {"TORCH_CUDA_ARCH_LIST": asked})
+    assert order.product.targets == Targets(ptx=(ptx,))
+
+
 def test_an_override_reaches_only_its_platform_and_refuses_only_who_lacks_it():
     environ = {"TORCH_CUDA_ARCH_LIST": "9.0"}
     _, old, new, rocm = orders.plan(MATRIX, ["cu112", "cu118", "rocm57"], environ)
     assert "cu112 cannot compile for sm_90" in old.refusal
-    assert (new.refusal, str(new.variant.targets)) == ("", "sm_90")
-    assert (rocm.refusal, rocm.variant) == ("", MATRIX.variants["rocm57"])
+    assert (new.refusal, str(new.product.targets)) == ("", "sm_90")
+    assert (rocm.refusal, rocm.product) == ("", MATRIX.variants["rocm57"])
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import subprocess
 import sys
 import venv
@@ -10,10 +9,12 @@ from dataclasses import replace
 
 import pytest
 
-from pipeline import BuildError, source, toolchain
-from pipeline.binary import inspect
-from pipeline.system import run, write_tree
-from pipeline.targets import Targets
+from pipeline import BuildError
+from pipeline.audit.device import kernels_in
+from pipeline.commands import source
+from pipeline.matrix.local import cuda_targets, rocm_targets
+from pipeline.support.system import run, write_tree
+from pipeline.toolchain import fetch, local
 
 from .helpers import MATRIX, ONE_TARGET, TINY_CSRC, copy_project, script
 
@@ -21,8 +22,8 @@ from .helpers import MATRIX, ONE_TARGET, TINY_CSRC, copy_project, script
 @pytest.fixture
 def bare(tmp_path, monkeypatch):
     """The environment of a machine with no GPU compiler."""
-    for platform, search in source._SEARCHES.items():
-        monkeypatch.setitem(source._SEARCHES, platform, replace(search, default_home=str(tmp_path)))
+    for platform, search in local._SEARCHES.items():
+        monkeypatch.setitem(local._SEARCHES, platform, replace(search, default_home=str(tmp_path)))
     return {"PATH": str(tmp_path / "path")}
 
 
@@ -41,7 +42,7 @@ def build(tmp_path):
     ("variant", "asked", "gpus", "expected"),
     [
         ("cu121", "", ["sm_86", "sm_61", "sm_86"], "sm_61 sm_86 compute_86"),
-        ("cu121", "", [], "sm_50 sm_60 sm_70 sm_75 sm_80 sm_86 sm_90 compute_90"),
+        ("cu121", "", [], "sm_50 sm_60 sm_70 sm_72 sm_75 sm_80 sm_86 sm_87 sm_90 compute_90"),
         ("cu121", "", ["sm_120"], "compute_90"),
         ("cu112", "", ["sm_70", "sm_89"], "sm_70 compute_86"),
         ("cu130", "", ["sm_61", "sm_86"], "sm_86 compute_86"),
@@ -52,7 +53,7 @@ def build(tmp_path):
 )
 def test_cuda_targets(variant, asked, gpus, expected):
     known, environ = MATRIX.variants[variant], {"TORCH_CUDA_ARCH_LIST": asked}
-    targets = source.cuda_targets(known.toolkit, known.can_build, "x86_64", environ, lambda _: gpus)
+    targets = cuda_targets(known.toolkit, known.can_build, environ, lambda _: gpus)
     assert str(targets) == expected
 
 
@@ -60,13 +61,14 @@ def test_cuda_targets(variant, asked, gpus, expected):
 def test_a_card_older_than_the_toolkit_is_pointed_to_a_variant(asked, gpus):
     can_build, environ = MATRIX.variants["cu130"].can_build, {"TORCH_CUDA_ARCH_LIST": asked}
     with pytest.raises(BuildError, match=r"CUDA 13\.0 cannot compile for sm_61: .* cu128"):
-        source.cuda_targets("13.0", can_build, "x86_64", environ, lambda _: gpus)
+        cuda_targets("13.0", can_build, environ, lambda _: gpus)
 
 
 def test_rocm_targets():
-    assert str(source.rocm_targets("6.4", {}, lambda _: ["gfx1031"])) == "gfx1031"
-    assert str(source.rocm_targets("6.4", ONE_TARGET, lambda _: ["gfx1031"])) == "gfx90a"
-    assert source.rocm_targets("6.2", {}, lambda _: []) == MATRIX.variants["rocm57"].targets
+    assert str(rocm_targets("6.4", {}, lambda _: ["gfx1031"])) == "gfx1031"
+    assert str(rocm_targets("6.4", ONE_TARGET, lambda _: ["gfx1031"])) == "gfx90a"
+    assert rocm_targets("6.2", {}, lambda _: []) == MATRIX.variants["rocm57"].targets
+    assert rocm_targets("6.10", {}, lambda _: []) == MATRIX.variants["rocm64"].targets
 
 
 def test_compilers_are_found_in_order(bare, tmp_path):
@@ -74,18 +76,18 @@ def test_compilers_are_found_in_order(bare, tmp_path):
     for folder, more in [*places, ("named", {"CUDACXX": str(tmp_path / "named/nvcc")})]:
         nvcc = script(tmp_path / folder / "nvcc", "")
         bare.update(more)
-        assert source.choose_compiler(bare, "x86_64")[0].command == (str(nvcc),)
+        assert local.choose_compiler(bare)[0].command == (str(nvcc),)
 
 
 def test_with_both_compilers_the_request_or_the_card_decides(bare, tmp_path, monkeypatch):
     def platform(request):
-        compiler, _ = source.choose_compiler({**bare, "WARP_RNNT_BUILD": request}, "x86_64")
+        compiler, _ = local.choose_compiler({**bare, "WARP_RNNT_BUILD": request})
         return compiler and compiler.platform
 
     for program in ("nvcc", "hipcc"):
         script(tmp_path / "path" / program, "")
-    monkeypatch.setattr(source, "torch_on_disk", lambda: None)
-    monkeypatch.setattr(source, "visible_gpus", lambda name: ["gfx90a"] * (name == "rocm"))
+    monkeypatch.setattr("warp_rnnt._selection.probe.torch_on_disk", lambda: None)
+    monkeypatch.setattr(local, "visible_gpus", lambda name: ["gfx90a"] * (name == "rocm"))
     assert [platform(request) for request in ("", "CUDA", "cpu")] == ["rocm", "cuda", None]
 
 
@@ -104,10 +106,10 @@ def test_a_request_that_cannot_be_met_fails(bare, build, environ, message):
         build({**bare, **environ})
 
 
-def test_a_missing_compiler_is_recorded_and_an_old_gpu_library_goes(bare, build, tmp_path):
-    write_tree(tmp_path / "_lib", {"libwarp_rnnt_gpu.so": b"", "manifest.json": b""})
+def test_a_missing_compiler_is_recorded_and_old_device_code_goes(bare, build, tmp_path):
+    write_tree(tmp_path / "_lib", {"kernels.fatbin": b"", "manifest.json": b""})
     files = build(bare)
-    assert sorted(files) == ["libwarp_rnnt_cpu.so", "matrix.json", "source_build.json"]
+    assert sorted(files) == ["libwarp_rnnt.so", "matrix.json", "source_build.json"]
     record = json.loads(files["source_build.json"].read_text())
     assert record["gpu"] is None
     assert "nvcc is not" in record["reason"] and "hipcc is not" in record["reason"]
@@ -126,20 +128,30 @@ def test_a_broken_compiler_fails_the_install(bare, build, tmp_path):
 )
 def test_a_compiler_on_the_path_is_used(bare, build, tmp_path, name, program, expected):
     variant = MATRIX.variants[name]
-    real = toolchain.gpu_compiler(variant)
-    script(tmp_path / "path" / program, f'exec {shlex.join(real.command + real.link_flags)} "$@"')
+    if program == "nvcc":
+        at = fetch.tool("nvcc") / "bin"
+        text = f'exec "{at}/nvcc" -ccbin "{at}/x86_64-conda-linux-gnu-g++" "$@"'
+    else:  # hipcc is such a wrapper itself
+        at = fetch.install(variant.recipe, name)
+        text = (
+            'test "$1" = --version && echo "HIP version: 5.7.31921-d1770ee1b" && exit\n'
+            f'exec "{at}/bin/clang++" --rocm-device-lib-path="{at}/lib/amdgcn/bitcode" "$@"'
+        )
+    script(tmp_path / "path" / program, text)
     files = build({**bare, **ONE_TARGET, "TORCH_CUDA_ARCH_LIST": "8.0;12.0"})
     assert json.loads(files["source_build.json"].read_text())["gpu"] == variant.platform
     manifest = json.loads(files["manifest.json"].read_text())
     assert (manifest["variant"], manifest["toolkit"]) == ("source", variant.toolkit)
     assert " ".join(manifest["targets"] + manifest["ptx"]) == expected
-    assert str(Targets.of(inspect(files["libwarp_rnnt_gpu.so"]).targets)) == expected
+    (code,) = manifest["files"]
+    kernels = dict.fromkeys(expected.split(), frozenset({"wrnnt_one", "wrnnt_two"}))
+    assert kernels_in(code, files[code].read_bytes()) == kernels
 
 
 @pytest.mark.toolchain
 @pytest.mark.parametrize("form", ["folder", "editable", "git"])
 def test_pip_installs_from_source_without_torch(tmp_path, form):
-    project = copy_project(tmp_path / "project")
+    project = copy_project(tmp_path / "project", tiny=True)
     if form == "git":
         who = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
         for command in (["init"], ["add", "."], [*who, "commit", "--message=test"]):
@@ -151,10 +163,10 @@ def test_pip_installs_from_source_without_torch(tmp_path, form):
     run([*pip, *what], cwd=project, env={**os.environ, "WARP_RNNT_BUILD": "cpu"})
 
     check = (
-        "import ctypes; from warp_rnnt import _installed, _version;"
-        "assert ctypes.CDLL(_installed.CPU_LIBRARY).wrnnt_abi_version() == _version.ABI_VERSION;"
-        "assert _installed.MATRIX.exists();"
-        "print(_installed.CPU_LIBRARY, _installed.source_build_note())"
+        "import ctypes, importlib.util as util;"
+        "(folder,) = util.find_spec('warp_rnnt').submodule_search_locations;"
+        "assert ctypes.CDLL(folder + '/_lib/libwarp_rnnt.so').wrnnt_abi_version() == 1;"
+        "print(folder, open(folder + '/_lib/source_build.json').read())"
     )
     output = subprocess.check_output([python, "-I", "-c", check], cwd=tmp_path, text=True)
     assert output.startswith(str(project if form == "editable" else tmp_path / "env"))

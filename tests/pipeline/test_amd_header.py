@@ -1,0 +1,112 @@
+"""csrc/gpu/kernels/amd.h compiles to what HIP's own headers compile to.
+
+No AMD card runs in CI, and the emulator replaces that header, so nothing else checks it.
+"""
+
+import re
+from collections import Counter
+
+import pytest
+
+from pipeline.compile import rocm
+from pipeline.compile.steps import MODULE, run_cached
+from pipeline.matrix.targets import Targets
+from pipeline.support.project import CSRC, kernels, read_tree
+from pipeline.support.system import run
+from pipeline.toolchain import fetch
+
+from .helpers import MATRIX
+
+pytestmark = pytest.mark.toolchain
+
+HEADER = "gpu/kernels/amd.h"
+OURS = (CSRC / HEADER).read_bytes()
+THEIRS = b"#include <hip/hip_runtime.h>\n"
+# One kernel for each name in the header.
+USES = {
+    "indices": "i[threadIdx.x] = blockIdx.x * 3 + blockDim.x * gridDim.x",
+    "barrier": "__shared__ int s[64]; s[threadIdx.x] = *i; __syncthreads(); i[1] = s[i[2]]",
+    "vote": "i[threadIdx.x] = __syncthreads_or(i[threadIdx.x])",
+    "shuffle_int": "i[threadIdx.x] = __shfl(i[threadIdx.x], i[64] & 31, 32)",
+    "shuffle_long": "l[threadIdx.x] = __shfl(l[threadIdx.x], *i & 31, 32)",
+    "shuffle_float": "f[threadIdx.x] = __shfl(f[threadIdx.x], *i & 31, 32)",
+    "shuffle_double": "d[threadIdx.x] = __shfl(d[threadIdx.x], *i & 31, 32)",
+    "float_bits": "*f = __int_as_float(__float_as_int(f[1]) + 1)",
+    "double_bits": "*d = __longlong_as_double(__double_as_longlong(d[1]) + 1)",
+    **{name: f"*d = {name}(d[1])" for name in ("exp", "log", "erfc")},
+    "exp2f": "*f = exp2f(f[1])",
+    "fmaxf": "*f = fmaxf(f[1], f[2])",
+    "fmax": "*d = fmax(d[1], d[2])",
+}
+PROBES = f'#include "{HEADER}"\n' + "".join(
+    f'extern "C" __global__ void __launch_bounds__(192) probe_{name}'
+    f"(int* i, long long* l, float* f, double* d) {{ {statement}; }}\n"
+    for name, statement in USES.items()
+)
+TARGETS = [("gfx906", 4), ("gfx90a", 5), ("gfx1100", 4), ("gfx1201", 5)]
+
+
+@pytest.fixture
+def disassemble(tmp_path):
+    """Gives each kernel's instructions and its launch bound."""
+    prefix = fetch.install(MATRIX.variants["rocm57"].recipe, "rocm57")
+
+    def disassemble(sources, header, target, version):
+        clang = [f"{prefix}/bin/clang++", "--no-default-config", f"-mcode-object-version={version}"]
+        clang += [f"--rocm-device-lib-path={prefix}/lib/amdgcn/bitcode"]
+        if header == THEIRS:
+            clang += [f"-isystem{fetch.tool('hip')}/include", "--gcc-toolchain=/usr"]
+            header = b"#include <__clang_hip_runtime_wrapper.h>\n" + header
+            (resources,) = prefix.glob("lib/clang/*/include")
+            clang += [f"-isystem{resources}/cuda_wrappers"]
+        sources = {**sources, HEADER: header}
+        (code,) = rocm.with_clang(clang, Targets((target,)), sources, run_cached).values()
+        (tmp_path / "code").write_bytes(code)
+        listing = run([prefix / "bin/llvm-objdump", "-d", tmp_path / "code"])
+        notes = run([prefix / "bin/llvm-readelf", "--notes", tmp_path / "code"])
+        bounds = re.findall(r"max_flat_workgroup_size: (\d+)\s+\.name: +(\w+)", notes)
+        bodies = dict(re.findall(r"(?ms)^\w+ <(\w+)>:\n(.*?)(?:^$|\Z)", listing))
+        return {
+            name: (int(bound), re.findall(r"(?m)^\s+(?!s_nop|s_code_end)(\w.*?) *//", bodies[name]))
+            for bound, name in bounds
+        }
+
+    return disassemble
+
+
+@pytest.mark.parametrize(("target", "version"), TARGETS)
+def test_each_name_gives_the_same_instructions(disassemble, target, version):
+    sources = {MODULE: PROBES.encode()}
+    theirs = disassemble(sources, THEIRS, target, version)
+    assert len(theirs) == len(USES) and all(code for _, code in theirs.values())
+    assert disassemble(sources, OURS, target, version) == theirs
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        (b'__builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");', b""),
+        (b"from << 2", b"from"),
+        (b"(1, (threads))", b"(1, 1024)"),
+    ],
+)
+def test_a_fault_in_the_header_shows(disassemble, right, wrong):
+    sources = {MODULE: PROBES.encode()}
+    faulty = disassemble(sources, OURS.replace(right, wrong), "gfx1100", 4)
+    assert faulty != disassemble(sources, THEIRS, "gfx1100", 4)
+
+
+def test_the_real_kernels_have_the_same_barriers_shuffles_and_bounds(disassemble):
+    def summary(header):
+        found = disassemble(read_tree(CSRC), header, "gfx90a", 4)
+        return {
+            name: (bound, Counter(re.findall(r"s_barrier|ds_bpermute", " ".join(code))))
+            for name, (bound, code) in found.items()
+        }
+
+    ours = summary(OURS)
+    assert ours.keys() == kernels()
+    assert all(
+        any(counts[word] for _, counts in ours.values()) for word in ("s_barrier", "ds_bpermute")
+    )
+    assert ours == summary(THEIRS)

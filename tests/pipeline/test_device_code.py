@@ -1,0 +1,56 @@
+"""What the build assumes of the real kernels."""
+
+import re
+
+import pytest
+
+from pipeline import BuildError
+from pipeline.audit.device import kernels_in
+from pipeline.compile import cuda
+from pipeline.compile.steps import MODULE, with_headers
+from pipeline.support.project import CSRC, kernels, read_tree
+
+from .helpers import MATRIX
+
+OLDEST = MATRIX.variants["cu101"]
+
+
+def test_the_kernels_tell_only_whole_generations_apart():
+    """Otherwise a chip would silently get the code of the oldest one that shares its PTX."""
+    text = b"".join(with_headers(MODULE, read_tree(CSRC)).values()).decode()
+    uses = set(re.findall(r"__CUDA_ARCH__\s*([<>=!]+\s*\w+)", text))
+    assert uses <= {f"{sign} {first}0" for first in cuda.GENERATIONS for sign in ("<", ">=")}
+
+
+@pytest.mark.parametrize(
+    ("name", "chip", "ptx"),
+    [
+        ("cu118", "sm_62", "compute_35"),
+        ("cu121", "sm_61", "compute_50"),
+        ("cu121", "sm_75", "compute_70"),
+        ("cu121", "sm_80", "compute_80"),
+        ("cu130", "sm_75", "compute_75"),
+        ("cu130", "sm_120a", "compute_80"),
+    ],
+)
+def test_the_ptx_that_a_chip_is_assembled_from(name, chip, ptx):
+    assert cuda.shared_ptx(chip, MATRIX.variants[name].can_build) == ptx
+
+
+@pytest.mark.toolchain
+def test_the_oldest_toolkit_compiles_every_kernel():
+    ptx = cuda.device_code(OLDEST, read_tree(CSRC))[cuda.PTX]
+    assert b"release 10.1" in ptx
+    assert kernels_in(cuda.PTX, ptx) == {"compute_37": kernels()}
+
+
+@pytest.mark.toolchain
+@pytest.mark.parametrize(
+    "statement",
+    ["if constexpr (true) *x = 1", "*x = __reduce_add_sync(~0u, 1)", "atomicAdd(x, 1.0)"],
+    ids=["c++17", "cuda 11", "sm_60"],
+)
+def test_it_refuses_newer_code(statement):
+    source = f"__global__ void k(double* x) {{ {statement}; }}"
+    with pytest.raises(BuildError, match=r"\(1\): error"):
+        cuda.device_code(OLDEST, {MODULE: source.encode()})

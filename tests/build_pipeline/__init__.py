@@ -1,0 +1,1 @@
+"""Tests of pipeline/. A folder of that very name would hide it from them."""

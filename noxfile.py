@@ -42,8 +42,15 @@ def _pipeline(session: nox.Session, *arguments: str) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the tests, or with `-- -m quick` the quick tier. GPU tests skip without a GPU."""
-    _install(session, "test", "extras", "toolchain", "release")
+    _install(session, "test", "extras", "toolchain", "release", "transformers")
     session.run("python", "-m", "pytest", "--numprocesses=auto", *session.posargs)
+
+
+@nox.session
+def nemo(session: nox.Session) -> None:
+    """Train NeMo's own models through compat.nemo. NeMo is too large to install for `tests`."""
+    _install(session, "test", "nemo")
+    session.run("python", "-m", "pytest", "tests/compat/test_nemo_models.py", *session.posargs)
 
 
 @nox.session

@@ -8,6 +8,8 @@ from . import surface
 from .pins import pinned, rows
 
 ROOT = Path(__file__).parents[2]
+# No build uses Debian's archive, so a script that names a mirror of it gets the same wheels.
+NO_LONGER_NEEDED = {"WARP_RNNT_DEBIAN_MIRROR"}
 
 
 def assert_same_fields(now, before, path="report"):
@@ -39,7 +41,8 @@ def test_commands_keep_their_flags():
 @pinned("variables")
 def test_a_variable_is_still_read(row):
     files = [*ROOT.glob("*.py"), *ROOT.glob("warp_rnnt/**/*.py"), *ROOT.glob("pipeline/**/*.py")]
-    assert any(f'"{row["name"]}"' in file.read_text(encoding="utf-8") for file in files)
+    is_read = any(f'"{row["name"]}"' in file.read_text(encoding="utf-8") for file in files)
+    assert is_read != (row["name"] in NO_LONGER_NEEDED)
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ def best_times(row: dict[str, Any]) -> dict[str, float]:
     """Each library's time in its best mode."""
     times: dict[str, float] = {}
     for result in row["results"].values():
-        if "ms" in result:
+        if "ms" in result and not result.get("yardstick"):
             times[result["library"]] = min(result["ms"], times.get(result["library"], result["ms"]))
     return times
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Callable, Dict
 
 import torch
-from cases import Case, Entrant, Settings, Step
+from cases import OURS, RELEASE, Case, Entrant, Result, Settings, Step, cost_error
 
 Figures = Dict[str, Any]
 
@@ -43,24 +43,31 @@ def save_reference(settings: Settings, case: Case, path: Path) -> None:
     path.write_bytes(pickle.dumps(case.reference(case.inputs(torch.device(settings.device)))))
 
 
-def warm_up(settings: Settings, case: Case, entrant: Entrant) -> None:
-    entrant.prepare(case, case.inputs(torch.device(settings.device)))()
+def warm_up(settings: Settings, pairs: list[tuple[Case, Entrant]]) -> None:
+    for case, entrant in pairs:
+        entrant.prepare(case, case.inputs(torch.device(settings.device)))()
 
 
 def eager(settings: Settings, case: Case, entrant: Entrant, reference: Path) -> Figures:
     inputs = case.inputs(torch.device(settings.device))
-    figures = _check(case, inputs, reference, entrant.prepare(case.as_checked(), inputs))
+    result = entrant.prepare(case.as_checked(), inputs)()
+    figures = {} if entrant.yardstick else _check(settings, case, inputs, reference, result)
+    del result
     if "failure" not in figures:
-        step = entrant.prepare(case, inputs)
+        step, start = entrant.prepare(case, inputs), time.perf_counter()
         figures["extra_bytes"] = _extra_bytes(settings, step)
-        figures["ms"] = median_ms(settings, step, case.seconds)
+        _synchronise(settings)
+        figures["ms"] = 1e3 * (time.perf_counter() - start)
+        # A quick run times a slow peer only once.
+        if not settings.quick or entrant.library in (OURS, RELEASE) or figures["ms"] < 500:
+            figures["ms"] = median_ms(settings, step, case.seconds, case.host_only)
     return figures
 
 
 def again(settings: Settings, case: Case, entrant: Entrant) -> Figures:
     step = entrant.prepare(case, case.inputs(torch.device(settings.device)))
     step()
-    return {"ms": median_ms(settings, step, case.seconds)}
+    return {"ms": median_ms(settings, step, case.seconds, case.host_only)}
 
 
 def replayed(settings: Settings, case: Case, entrant: Entrant, reference: Path) -> Figures:
@@ -73,7 +80,7 @@ def replayed(settings: Settings, case: Case, entrant: Entrant, reference: Path) 
     with torch.cuda.graph(graph, stream=stream):
         result = step()
     graph.replay()
-    figures = _check(case, inputs, reference, lambda: result)
+    figures = _check(settings, case, inputs, reference, result)
     if "failure" not in figures:
         figures["ms"] = median_ms(settings, graph.replay, case.seconds)
     return figures
@@ -101,17 +108,20 @@ def kernels(settings: Settings, case: Case, entrant: Entrant) -> Figures:
     return {"ms": times}
 
 
-def median_ms(settings: Settings, work: Callable[[], object], seconds: float) -> float:
+def median_ms(
+    settings: Settings, work: Callable[[], object], seconds: float, host_only: bool = False
+) -> float:
     """Wall time, synchronised on both sides: the median of 3 to 201 calls, as `seconds` allows."""
     times: list[float] = []
-    deadline = time.perf_counter() + seconds
+    deadline = time.perf_counter() + seconds / (5 if settings.quick else 1)
     while len(times) < 3 or (len(times) < 201 and time.perf_counter() < deadline):
         if settings.device != "cpu" and not settings.warm_cache:
             _cache_filler().sum()  # Reading evicts the input and leaves nothing to write back.
         _synchronise(settings)
         start = time.perf_counter()
         work()
-        _synchronise(settings)
+        if not host_only:
+            _synchronise(settings)
         times.append(time.perf_counter() - start)
     return 1e3 * statistics.median(times)
 
@@ -126,11 +136,19 @@ def _synchronise(settings: Settings) -> None:
         torch.cuda.synchronize()
 
 
-def _check(case: Case, inputs: Any, reference: Path, step: Step) -> Figures:
-    cost, gradient = case.errors(inputs, pickle.loads(reference.read_bytes()), step())
-    if cost <= WRONG_COST and gradient <= WRONG_GRADIENT:
-        return {"cost_error": cost, "gradient_error": gradient}
-    return {"failure": "wrong", "detail": f"cost error {cost:.1e}, gradient error {gradient:.1e}"}
+def _check(settings: Settings, case: Case, inputs: Any, reference: Path, result: Result) -> Figures:
+    """Compares with float64 or, in a quick run, with the costs of the row's first entrant."""
+    if settings.quick and not reference.exists():
+        reference.write_bytes(pickle.dumps(result[0].cpu().double()))
+    expected = pickle.loads(reference.read_bytes())
+    if settings.quick:
+        cost, gradient = cost_error(result[0], expected), None
+    else:
+        cost, gradient = case.errors(inputs, expected, result)
+    errors = {"cost_error": cost, **({} if gradient is None else {"gradient_error": gradient})}
+    if cost <= WRONG_COST and (gradient is None or gradient <= WRONG_GRADIENT):
+        return {} if settings.quick else errors
+    return {"failure": "wrong", "detail": ", ".join(f"{k} {v:.1e}" for k, v in errors.items())}
 
 
 def _extra_bytes(settings: Settings, step: Step) -> int | None:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from typing import Any, Dict, Iterable
 
-from cases import OURS, Case, Target
+from cases import OURS, RELEASE, Case, Target, over
 
 Row = Dict[str, Any]
 
@@ -15,6 +14,7 @@ FIGURES = {
     "speedup": "times as fast as the best peer",
     "memory_share": "share of the best peer's extra memory",
     "over_floor": "times the floor",
+    "over_gradient": "gradients of extra memory",
     "gain": "elements per second, over the baseline's",
     "graph_ms": "ms replayed from a CUDA graph",
     "lattice_ms": "ms in the lattice",
@@ -51,11 +51,16 @@ def _figures(case: Case, row: Row, bandwidth: float, baseline: Row | None) -> di
     ours = row["results"][case.entrants[0].name]
     if "ms" not in ours:
         return {}
-    figures = {key: ours[key] for key in ("ms", "cost_error", "gradient_error")}
+    figures = {key: ours[key] for key in ("ms", "cost_error", "gradient_error") if key in ours}
+    for name, result in list(row["results"].items())[1:]:
+        if result["library"] in (OURS, RELEASE) and "ms" in result:
+            figures[over(name)] = ours["ms"] / result["ms"]
     if any(target.figure == "utterances_per_s" for target in case.targets):
         figures["utterances_per_s"] = 1e3 * len(case.workload.sizes) / ours["ms"]
     extra, gradient, floor = ours["extra_bytes"], case.gradient_bytes(), case.floor_bytes()
-    peers = [r for r in row["results"].values() if r["library"] != OURS and "ms" in r]
+    peers = [
+        r for r in row["results"].values() if r["library"] not in (OURS, RELEASE) and "ms" in r
+    ]
     if peers:
         best = min(peers, key=lambda result: result["ms"])
         figures["speedup"] = best["ms"] / ours["ms"]
@@ -67,13 +72,14 @@ def _figures(case: Case, row: Row, bandwidth: float, baseline: Row | None) -> di
     if extra is not None:
         figures["extra_mib"] = extra / 2**20
         if gradient:
+            figures["over_gradient"] = extra / gradient
             figures["bytes_per_cell"] = max(extra - gradient, 0) / case.workload.padded_cells
     if baseline and baseline["figures"]:
         growth = row["elements"] / baseline["elements"]
         figures["gain"] = growth * baseline["figures"]["ms"] / ours["ms"]
     if "ms" in row.get("graph", {}):
         figures["graph_ms"] = row["graph"]["ms"]
-    lattice = [ms for name, ms in row.get("kernels", {}).get("ms", {}).items() if "lattice" in name]
+    lattice = [ms for name, ms in row.get("kernels", {}).get("ms", {}).items() if "sweep" in name]
     if lattice:
         figures["lattice_ms"] = sum(lattice)
     return figures
@@ -100,7 +106,8 @@ def _cell(result: Row | None) -> str:
     if result is None or "failure" in result:
         return result["failure"] if result else ""
     memory = "?" if result["extra_bytes"] is None else f"{result['extra_bytes'] / 2**20:.0f}"
-    return f"{_number(result['ms'])} ({memory}, {result['gradient_error']:.0e})"
+    error = f", {result['gradient_error']:.0e}" if "gradient_error" in result else ""
+    return f"{_number(result['ms'])} ({memory}{error})"
 
 
 def _markdown(header: list[str], lines: Iterable[list[str]]) -> str:
@@ -124,39 +131,48 @@ def _table(rows: list[Row]) -> str:
     )
 
 
+def _verdict(target: Row) -> str:
+    bounds = [(">=", target["at_least"]), ("<=", target["at_most"])]
+    wanted = " and ".join(f"{sign} {bound:.4g}" for sign, bound in bounds if bound is not None)
+    figure = FIGURES.get(target["figure"], target["figure"])
+    return f"{_number(target['value'])} {figure} ({wanted}: {target['verdict']})".lstrip()
+
+
 def _notes(row: Row, with_kernels: bool) -> Iterable[str]:
     extras = {key: row[key] for key in ("graph", "kernels") if key in row}
     for name, result in {**row["results"], **extras}.items():
         if "failure" in result:
             yield f"- {row['workload']}, {name}: {result['failure']}: {result['detail']}"
-    for target in row["targets"]:
-        if target["verdict"] == "MISSED":
-            bounds = [(key, target[key]) for key in ("at_least", "at_most")]
-            wanted = " and ".join(
-                f"{k.replace('_', ' ')} {v:g}" for k, v in bounds if v is not None
-            )
-            reached = f"{_number(target['value'])} {FIGURES[target['figure']]}"
-            yield f"- {row['workload']}: MISSED: {reached}; the target is {wanted}"
+    # Accuracy and bytes a cell are in the table, and are repeated only if they miss.
+    shown = [t for t in row["targets"] if "error" not in t["figure"] or t["verdict"] == "MISSED"]
+    shown = [t for t in shown if t["figure"] != "bytes_per_cell" or t["verdict"] == "MISSED"]
+    if shown:
+        yield f"- {row['workload']}: " + "; ".join(map(_verdict, shown))
     times = row.get("kernels", {}).get("ms", {}) if with_kernels else {}
     for name in sorted(times, key=times.__getitem__, reverse=True)[:8]:
         yield f"- {row['workload']}: {times[name]:.4f} ms in `{name[:70]}`"
 
 
-def render(run: Row, with_kernels: bool) -> str:
-    machine = run["machine"]
+def heading(run: Row, quick: bool) -> str:
+    libraries = "\n".join(f"- {name}: {state}" for name, state in run["libraries"].items())
+    cells = "extra peak MiB" if quick else "extra peak MiB, gradient error against float64"
+    return (
+        f"{run['machine']['device']}, torch {run['machine']['torch']}.\n\n{libraries}\n\n"
+        f"Cells are ms of a step, which for a loss is forward plus backward ({cells})."
+    )
+
+
+def section(rows: list[Row], with_kernels: bool) -> str:
+    """One table, and how each of its rows did against its targets."""
+    notes = "\n".join(note for row in rows for note in _notes(row, with_kernels))
+    return "\n\n".join(filter(None, [f"### {rows[0]['table']}", _table(rows), notes]))
+
+
+def ending(run: Row) -> str:
     bandwidths = ", ".join(f"{v / 1e9:.0f} GB/s ({k})" for k, v in run["copy_bandwidth"].items())
-    parts = [
-        f"{machine['device']}, torch {machine['torch']}. Copy bandwidth: {bandwidths}.",
-        "\n".join(f"- {name}: {state}" for name, state in run["libraries"].items()),
-        "Cells are ms of forward plus backward (extra peak MiB, gradient error against float64).",
-    ]
-    for title, group in itertools.groupby(run["rows"], lambda row: row["table"]):
-        rows = list(group)
-        notes = "\n".join(note for row in rows for note in _notes(row, with_kernels))
-        parts += [f"### {title}", _table(rows), notes]
     verdicts = [target["verdict"] for row in run["rows"] for target in row["targets"]]
     counts = (f"{verdicts.count(v)} {v.lower()}" for v in ("met", "MISSED", "not measured"))
-    return "\n\n".join(filter(None, [*parts, f"Targets: {', '.join(counts)}."]))
+    return f"Copy bandwidth: {bandwidths}. Targets: {', '.join(counts)}."
 
 
 def is_faulty(row: Row) -> bool:

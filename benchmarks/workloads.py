@@ -34,6 +34,10 @@ class Workload:
         kept = self.sizes[: -(-len(self.sizes) // factor)]
         return replace(self, sizes=tuple((-(-t // factor), -(-u // factor)) for t, u in kept))
 
+    def tiny(self) -> Workload:
+        """The same vocabulary, and just enough of the rest to make a library load its code."""
+        return replace(self, sizes=((12, 6),) * 2)
+
 
 def full(name: str, count: int, frames: int, labels: int, vocabulary: int) -> Workload:
     return Workload(name, ((frames, labels),) * count, vocabulary)
@@ -70,6 +74,20 @@ def libri(shapes: str | None) -> Workload:
                 f"and at least 30 rows ({error!r})"
             ) from error
     return Workload("libri", tuple(sizes), 500)
+
+
+def medium() -> Workload:
+    return ranged("medium", 128, (227, 244), (40, 96), 1024)
+
+
+def parakeet() -> list[Workload]:
+    """Batches with the vocabularies of Parakeet's models. Durations add columns to these."""
+    shapes = {
+        "V=1025": (16, 200, 60, 1025),
+        "V=8193": (16, 200, 60, 8193),
+        "long": (8, 1000, 250, 1025),
+    }
+    return [full(name, *shape) for name, shape in shapes.items()]
 
 
 def standard(shapes: str | None, shrink: int) -> dict[str, Workload]:

@@ -39,7 +39,8 @@ def _log_softmax(logits):
 
 
 def _hat(logits, blank):
-    is_blank, gate = torch.arange(logits.shape[-1]) == blank, logits[..., blank, None]
+    is_blank = torch.arange(logits.shape[-1], device=logits.device) == blank
+    gate = logits[..., blank, None]
     labels = _log_softmax(logits.masked_fill(is_blank, -INF)) + logsigmoid(-gate)
     return torch.where(is_blank, logsigmoid(gate), labels)
 
@@ -59,7 +60,9 @@ class Lattice:
             rows = _hat(rows, blank)
         elif from_logits or durations is not None or big_blanks is not None:
             rows = _log_softmax(rows)
-        self.label_log_probs = rows[:, torch.arange(count), labels.long()]
+        # Rows are normalised on their own device, so that wide ones are quick.
+        self.label_log_probs = rows[:, torch.arange(count), labels.long()].cpu()
+        blanks = {d: rows[..., c].cpu() for c, d in {blank: 1, **(big_blanks or {})}.items()}
         if self.label_log_probs.requires_grad:
             self.label_log_probs.register_hook(lambda gradient: (1 + fastemit_lambda) * gradient)
 
@@ -68,16 +71,16 @@ class Lattice:
         if windows is not None:
             label = label.masked_fill((t < windows[:count, 0]) | (t > windows[:count, 1]), -INF)
         if topology == "constrained":
-            label = label + rows[:, 1:, blank]
+            label = label + blanks[1][:, 1:]
         label = pad(label, (0, 1), value=-INF)
 
         if durations is None:
             arcs = [Arc(int(topology != "regular"), 1, label)]
-            arcs += [Arc(d, 0, rows[..., c]) for c, d in {blank: 1, **(big_blanks or {})}.items()]
+            arcs += [Arc(d, 0, weights) for d, weights in blanks.items()]
         else:
-            jumps = list(zip(durations, _log_softmax(duration_logits).unbind(2)))
+            jumps = list(zip(durations, _log_softmax(duration_logits).cpu().unbind(2)))
             arcs = [Arc(d, 1, (label + q).masked_fill(t + d >= frames, -INF)) for d, q in jumps]
-            arcs += [Arc(d, 0, rows[..., blank] + q) for d, q in jumps if d > 0]
+            arcs += [Arc(d, 0, blanks[1] + q) for d, q in jumps if d > 0]
         # In the order that breaks ties: labels before blanks, and shorter durations first.
         self.arcs = [
             Arc(d, step, (weights - sigma).masked_fill(weights < LOWEST, -INF))
@@ -139,7 +142,7 @@ class Lattice:
 def lattice_of(batch, n, *, windows=None, requires_grad=False, **options):
     """Utterance n's live scores in float64, and their lattice."""
     t, u = batch.sizes()[n]
-    rows = batch.scores[n, :t, : u + 1].detach().cpu().double().requires_grad_(requires_grad)
+    rows = batch.scores[n, :t, : u + 1].detach().double().requires_grad_(requires_grad)
     windows = None if windows is None else windows[n].cpu()
     return rows, Lattice(rows, batch.labels[n, :u].cpu(), windows=windows, **options)
 
@@ -161,7 +164,7 @@ class LatticeReference(Reference):
             self.costs[self.costs == INF] = 0.0
 
     def live_gradient(self, n):
-        return self.gradients[n].to(self.batch.scores.device, copy=True)
+        return self.gradients[n].clone()
 
 
 def windows_around(batch, width):

@@ -217,8 +217,6 @@ def assert_gradient(actual, expected, arcs=0, *, scale=1.0, relative_only=False,
 def assert_same_bits(actual, expected):
     """Equal in shape, dtype and every value, none of which is NaN. -0 is not +0."""
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-    actual, expected = actual.detach().cpu(), expected.detach().cpu()
-    if actual.is_floating_point():
-        actual, expected = actual.double(), expected.double()
-        assert torch.equal(1 / actual < 0, 1 / expected < 0), "signs differ, perhaps of zeros"
+    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
     assert torch.equal(actual, expected)
+    assert torch.equal(1 / actual < 0, 1 / expected < 0), "zeros differ in sign"

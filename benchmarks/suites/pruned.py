@@ -15,7 +15,18 @@ from typing import Any, NamedTuple, Sequence
 
 import torch
 import workloads
-from cases import OURS, Case, Entrant, Result, Settings, Step, Target, cost_error
+from cases import (
+    OURS,
+    Case,
+    Entrant,
+    Errors,
+    Result,
+    Settings,
+    Step,
+    Target,
+    cost_error,
+    gradient_error,
+)
 from reference import Batch, Reference
 from torch import Tensor
 from torch.nn.functional import linear, pad
@@ -43,38 +54,36 @@ class PrunedCase(Case):
         boundary = torch.tensor([[0, 0, u, t] for t, u in self.workload.sizes], device=device)
         return Inputs([am, lm, *network[:4]], network.labels.long(), boundary)
 
-    def reference(self, inputs: Inputs) -> None:
-        return None
-
-    def errors(self, inputs: Inputs, reference: None, result: Result) -> tuple[float, float]:
+    def errors(self, inputs: Inputs, reference: None, result: Result) -> Errors:
         costs, (*gradients, ranges) = result
         leaves = [x.detach().double().requires_grad_() for x in inputs.leaves]
-        labels, frames = inputs.boundary[:, 2:].unbind(1)
-        label = pad(inputs.symbols, [0, 1])
-        columns = torch.stack([torch.zeros_like(label), label], 2)
-        true_costs, loss = [], torch.zeros((), device=costs.device)
-        for share, arcs in [
-            (SMOOTHED_SHARE, _smoothed_arcs(leaves[0], leaves[1], columns)),
-            (1.0, _pruned_arcs(leaves[2:], columns, ranges)),
-        ]:
-            exact = Reference(Batch(arcs, inputs.symbols, frames, labels), blank=-1)
-            true_costs.append(exact.costs)
-            loss = loss + share * (arcs.clamp(min=-1e30) * exact.gradient()).sum()
-        errors = [
-            (actual - expected).norm() / expected.norm()
-            for actual, expected in zip(gradients, torch.autograd.grad(loss, leaves))
-        ]
-        return cost_error(costs, torch.cat(true_costs)), float(torch.stack(errors).max())
+        smoothed = smoothed_arcs(leaves[0], leaves[1], inputs.symbols, LM_ONLY_SCALE)
+        pruned = _pruned_arcs(leaves[2:], _columns(inputs.symbols), ranges)
+        true_costs, losses = zip(*(exact_loss(arcs, inputs) for arcs in (smoothed, pruned)))
+        expected = torch.autograd.grad(SMOOTHED_SHARE * losses[0] + losses[1], leaves)
+        return cost_error(costs, torch.cat(true_costs)), gradient_error(gradients, expected)
 
 
-def _smoothed_arcs(am: Tensor, lm: Tensor, columns: Tensor) -> Tensor:
+def exact_loss(arcs: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor]:
+    """The costs of float64 arcs, and a number that has the gradient of their sum."""
+    labels, frames = inputs.boundary[:, 2:].unbind(1)
+    exact = Reference(Batch(arcs, inputs.symbols, frames, labels), blank=-1)
+    return exact.costs, (arcs.clamp(min=-1e30) * exact.gradient()).sum()
+
+
+def _columns(symbols: Tensor) -> Tensor:
+    label = pad(symbols, [0, 1])
+    return torch.stack([torch.zeros_like(label), label], 2)
+
+
+def smoothed_arcs(am: Tensor, lm: Tensor, symbols: Tensor, lm_only_scale: float) -> Tensor:
     """(N, T, U+1, 2) log-weights of [blank, label]."""
-    n, t, _ = am.shape
+    (n, t, _), columns = am.shape, _columns(symbols)
     of_am = am.gather(2, columns.view(n, 1, -1).expand(n, t, -1)).view(n, t, -1, 2)
     normaliser = (am.exp() @ lm.exp().transpose(1, 2)).log()[..., None]
     joint = of_am + lm.gather(2, columns)[:, None] - normaliser
     alone = lm.log_softmax(2).gather(2, columns)[:, None]
-    return (1 - LM_ONLY_SCALE) * joint + LM_ONLY_SCALE * alone
+    return (1 - lm_only_scale) * joint + lm_only_scale * alone
 
 
 def _pruned_arcs(network: Sequence[Tensor], columns: Tensor, ranges: Tensor) -> Tensor:
@@ -118,4 +127,4 @@ ENTRANTS = (
 def cases(settings: Settings) -> list[Case]:
     libri = workloads.libri(settings.shapes).shrunk(settings.shrink)
     targets = Target("speedup", 3), Target("memory_share", at_most=0.6)
-    return [PrunedCase("Pruned step", libri, ENTRANTS, targets, profile=True)]
+    return [PrunedCase("Pruned step", libri, ENTRANTS, targets, graph=True, profile=True)]

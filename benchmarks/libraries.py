@@ -79,7 +79,7 @@ class _Nothing(torch.autograd.Function):
 
 def nothing(scores: torch.Tensor, *targets: torch.Tensor) -> Any:
     """An autograd Function that only allocates its results: the least that the host can spend."""
-    return _Nothing.apply(scores)
+    return _Nothing.apply(scores)  # type: ignore[no-untyped-call]
 
 
 # No peer takes bfloat16, so each is given float32, and pays for that as its users do.

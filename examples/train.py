@@ -1,19 +1,24 @@
-"""Trains a small transducer on speech, and reports its error rate on held-out utterances.
+"""Trains a small transducer on speech, reports its error rate, and aligns a held-out utterance.
 
-    python examples/train.py                    # spoken digits, made with espeak-ng
+    python examples/train.py                         # spoken digits, made with espeak-ng
     python examples/train.py --data LibriSpeech/dev-clean
+    python examples/train.py --durations 0 1 2 3 4   # a token-and-duration transducer (TDT)
+    python examples/train.py --draw path.png         # the utterance's occupancy and best path
     torchrun --standalone --nproc-per-node 2 examples/train.py
 
-Needs torch 2 and tqdm, and soundfile for FLAC. A GPU is used if there is one, with bfloat16.
+It needs torch 2, warp-rnnt and tqdm. Without --data it needs the program espeak-ng, for FLAC files
+soundfile, and for --draw matplotlib. A GPU is used if there is one, with bfloat16.
 """
 
 from __future__ import annotations
 
 import argparse
 import functools
+import importlib.util
 import math
 import os
 import random
+import re
 import shutil
 import subprocess
 import wave
@@ -30,6 +35,7 @@ from tqdm import tqdm
 import warp_rnnt
 
 BLANK, BANDS, STACK, WIDTH = 0, 40, 4, 128
+FRAME_SECONDS = 0.01 * STACK
 DIGITS = ["ZERO", "ONE", "TWO", "THREE", "FOUR", "FIVE", "SIX", "SEVEN", "EIGHT", "NINE"]
 
 
@@ -103,13 +109,21 @@ def collate(alphabet: str, utterances: list[tuple[Path, str]]) -> list[Tensor]:
 
 
 class Transducer(nn.Module):
-    def __init__(self, vocabulary: int) -> None:
+    def __init__(self, vocabulary: int, durations: list[int] | None) -> None:
         super().__init__()
+        self.vocabulary, self.durations = vocabulary, durations
         self.project = nn.Linear(BANDS * STACK, WIDTH)
         self.convolutions = nn.ModuleList(nn.Conv1d(WIDTH, WIDTH, 5, padding=2) for _ in range(4))
         self.embed = nn.Embedding(vocabulary, WIDTH)
         self.predict = nn.GRU(WIDTH, WIDTH, batch_first=True)
-        self.joint = warp_rnnt.TransducerJoint(WIDTH, vocabulary, blank=BLANK, reduction="mean")
+        self.joint = warp_rnnt.TransducerJoint(
+            WIDTH,
+            vocabulary,
+            blank=BLANK,
+            reduction="mean",
+            durations=durations,
+            zero_infinity=True,
+        )
 
     def encode(self, frames: Tensor, lengths: Tensor) -> Any:
         live = (torch.arange(frames.shape[1], device=frames.device) < lengths[:, None])[:, None]
@@ -118,27 +132,36 @@ class Transducer(nn.Module):
             states = states + nn.functional.gelu(convolution(states * live))
         return nn.functional.layer_norm(states.mT, [WIDTH])
 
-    def forward(self, frames: Tensor, labels: Tensor, frames_n: Tensor, labels_n: Tensor) -> Any:
+    def states(self, frames: Tensor, labels: Tensor, frames_n: Tensor) -> tuple[Tensor, Tensor]:
         # The predictor starts from a blank, so it gives U+1 states for U labels.
         predicted, _ = self.predict(self.embed(nn.functional.pad(labels, (1, 0), value=BLANK)))
-        return self.joint(self.encode(frames, frames_n), predicted, labels, frames_n, labels_n)
+        return self.encode(frames, frames_n), predicted
+
+    def forward(self, frames: Tensor, labels: Tensor, frames_n: Tensor, labels_n: Tensor) -> Any:
+        return self.joint(*self.states(frames, labels, frames_n), labels, frames_n, labels_n)
 
     @torch.no_grad()
     def decode(self, frames: Tensor, lengths: Tensor) -> list[list[int]]:
-        """Greedy search: at each frame, emit the likeliest label until that is the blank."""
-        start = torch.full_like(lengths, BLANK)
+        """Greedy search: take the likeliest token, and move on by its duration.
+
+        Without durations, a blank takes one frame and a label none.
+        """
+        encoded, start = self.encode(frames, lengths), torch.full_like(lengths, BLANK)
         _, state = self.predict(self.embed(start)[:, None])  # (1, N, WIDTH), also its output
-        emitted = [start]
-        for t, encoded in enumerate(self.encode(frames, lengths).unbind(1)):
-            emitting = t < lengths
-            for _ in range(8):
-                best = self.joint.logits(encoded, state[0]).argmax(-1)
-                emitting &= best != BLANK
-                if not emitting.any():
-                    break
-                emitted.append(torch.where(emitting, best, BLANK))
-                _, advanced = self.predict(self.embed(best)[:, None], state)
-                state = torch.where(emitting[:, None], advanced, state)
+        emitted, t, stayed = [start], torch.zeros_like(lengths), torch.zeros_like(lengths)
+        while (t < lengths).any():
+            current = encoded[torch.arange(len(t)), t.minimum(lengths - 1)]
+            logits = self.joint.logits(current, state[0])
+            best = torch.where(t < lengths, logits[:, : self.vocabulary].argmax(-1), BLANK)
+            emitted.append(best)
+            _, advanced = self.predict(self.embed(best)[:, None], state)
+            state = torch.where(best[:, None] != BLANK, advanced, state)
+            jump = torch.zeros_like(t)
+            if self.durations:
+                jump = t.new_tensor(self.durations)[logits[:, self.vocabulary :].argmax(-1)]
+            # A blank always moves on, and so does a frame's eighth label.
+            jump = jump.maximum((best == BLANK) | (stayed == 7))
+            t, stayed = t + jump, torch.where(jump > 0, 0, stayed + 1)
         return [[x for x in row if x != BLANK] for row in torch.stack(emitted, 1).tolist()]
 
 
@@ -165,6 +188,66 @@ def word_error_rate(model: Transducer, held_out: list[tuple[Path, str]], alphabe
     return float(totals[0] / totals[1])
 
 
+def print_word_times(text: str, frames: list[int], durations: list[int]) -> None:
+    """A word lasts from the frame of its first letter to the end of its last."""
+    for word in re.finditer(r"\S+", text):
+        last = word.end() - 1
+        start, end = frames[word.start()], frames[last] + max(durations[last], 1)
+        print(f"{start * FRAME_SECONDS:6.2f} {end * FRAME_SECONDS:6.2f} s  {word[0]}")
+
+
+def occupancy(model: Transducer, logits: Tensor, targets: tuple[Tensor, Tensor, Tensor]) -> Tensor:
+    """(T, U+1): the share of all paths that go through each cell of one utterance.
+
+    The gradient of a row of token logits is occupancy * softmax, less the occupancy of each arc in
+    that arc's column. So a column that is neither the blank nor the next label gives it away.
+    """
+    logits = logits.detach().double().requires_grad_()
+    if model.durations:
+        cost = warp_rnnt.tdt_loss(logits, *targets, model.durations)
+    else:
+        cost = warp_rnnt.rnnt_loss(logits, *targets, from_logits=True)
+    (gradient,) = torch.autograd.grad(cost, logits)
+    tokens = slice(model.vocabulary)
+    return (gradient[0, ..., tokens] / logits.detach()[0, ..., tokens].softmax(-1)).amax(-1)
+
+
+def draw(picture: Path, shares: Tensor, text: str, frames: list[int], durations: list[int]) -> None:
+    from matplotlib.colors import LogNorm
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 1.5 + 0.16 * len(text)), layout="constrained")
+    axes = figure.subplots()
+    extent = (0, len(shares) * FRAME_SECONDS, -0.5, len(text) + 0.5)
+    style: Any = {"origin": "lower", "aspect": "auto", "cmap": "Blues", "norm": LogNorm(1e-4, 1)}
+    image = axes.imshow(shares.T.clamp(min=1e-4).tolist(), extent=extent, **style)
+    # Each label's arc goes up by one, and right by its duration. Blanks join them.
+    corners = [t for frame, duration in zip(frames, durations) for t in (frame, frame + duration)]
+    times = [(t + 0.5) * FRAME_SECONDS for t in (0, *corners, len(shares) - 1)]
+    axes.plot(times, [index // 2 for index in range(len(times))], "orangered", label="best path")
+    axes.set_yticks([u + 0.5 for u in range(len(text))], list(text), fontsize=8)
+    axes.set(xlabel="seconds", ylabel="labels")
+    axes.legend(loc="lower right")
+    figure.colorbar(image, label="occupancy")
+    figure.savefig(picture, dpi=120)
+
+
+def show_alignment(
+    model: Transducer, utterance: tuple[Path, str], alphabet: str, picture: Path | None
+) -> None:
+    device = model.embed.weight.device
+    frames, labels, frames_n, labels_n = (x.to(device) for x in collate(alphabet, [utterance]))
+    states, targets = model.states(frames, labels, frames_n), (labels, frames_n, labels_n)
+    path = model.joint.align(*states, *targets)
+    if not path.score.isfinite():
+        raise SystemExit(f"No path with these durations fits {utterance[0]}. Add 0 and 1 to them.")
+    times = utterance[1], path.frames[0].tolist(), path.durations[0].tolist()
+    print(f"word times in {utterance[0].name}:")
+    print_word_times(*times)
+    if picture:
+        draw(picture, occupancy(model, model.joint.logits(*states), targets), *times)
+
+
 def main() -> None:
     layout = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=layout)
@@ -172,7 +255,13 @@ def main() -> None:
     parser.add_argument("--digits", type=int, default=1000, help="utterances to make without it")
     parser.add_argument("--epochs", type=int, default=6)
     parser.add_argument("--batch", type=int, default=16, help="utterances a step, over all ranks")
+    parser.add_argument("--durations", type=int, nargs="+", help="train a TDT model with these")
+    parser.add_argument("--draw", type=Path, metavar="FILE", help="a .png or .svg file to write")
     arguments = parser.parse_args()
+    if arguments.draw and not importlib.util.find_spec("matplotlib"):
+        parser.error("--draw needs matplotlib: pip install matplotlib")
+    if arguments.draw and not arguments.draw.parent.is_dir():
+        parser.error(f"--draw: the folder {arguments.draw.parent} does not exist")
 
     rank, ranks = int(os.getenv("RANK", "0")), int(os.getenv("WORLD_SIZE", "1"))
     local_rank, on_gpu = int(os.getenv("LOCAL_RANK", "0")), torch.cuda.is_available()
@@ -197,7 +286,7 @@ def main() -> None:
     batches = DataLoader(training, size, sampler=sampler, collate_fn=to_batch)
 
     torch.manual_seed(0)
-    model = Transducer(len(alphabet) + 1).to(device)
+    model = Transducer(len(alphabet) + 1, arguments.durations).to(device)
     trained = nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
     optimiser = torch.optim.AdamW(model.parameters())
     steps = arguments.epochs * len(batches)
@@ -225,6 +314,8 @@ def main() -> None:
                 progress.set_postfix(loss=f"{loss.item():.2f}", refresh=False)
                 progress.update()
             report(epoch)
+    if rank == 0:
+        show_alignment(model, held_out[0], alphabet, arguments.draw)
     if dist.is_initialized():
         dist.destroy_process_group()
 

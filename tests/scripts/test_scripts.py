@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 from harness import needs_torch
 
+import warp_rnnt
+
 ROOT = Path(__file__).parents[2]
 pytestmark = [pytest.mark.large, needs_torch(2, 1, "these scripts' interface to torch")]
 
@@ -44,7 +46,7 @@ def test_a_peer_that_misbehaves_costs_only_its_own_cells(tmp_path):
     (tmp_path / "torchaudio" / "__init__.py").write_text("__version__ = 'unruly'")
     (tmp_path / "torchaudio" / "functional.py").write_text(UNRULY_PEER)
     results = tmp_path / "results.json"
-    flags = "--device cpu --suites loss --tables float32 --shrink 16 --limit 10 --peers"
+    flags = "--device cpu --suites loss --tables float32 --shrink 16 --limit 10 --turns 1 --peers"
     peers = ["torchaudio", "warp-rnnt-0.7.0"]
     text = python(
         ROOT / "benchmarks/run.py", *flags.split(), *peers, "--json", results, path=tmp_path
@@ -62,6 +64,31 @@ def test_a_peer_that_misbehaves_costs_only_its_own_cells(tmp_path):
     assert (tmp_path / "chart.svg").read_text().count("no result") == 3
 
 
+def test_every_suite_is_right_and_judges_its_targets(tmp_path):
+    # The package under test stands in for a release.
+    release = Path(warp_rnnt.__file__).parents[1]
+    flags = "--device cpu --suites align joint pruned simple tdt --shrink 40 --turns 1 --peers"
+    rows = ["chars", "libri", "medium", "V=500", "V=1025", "20 minutes"]
+    results = tmp_path / "results.json"
+    text = python(
+        ROOT / "benchmarks/run.py",
+        *flags.split(),
+        "--workloads",
+        *rows,
+        "--release",
+        release,
+        "--json",
+        results,
+    )
+
+    rows = json.loads(results.read_text())["rows"]
+    assert len({row["table"] for row in rows}) == 14
+    assert all(row["figures"]["cost_error"] < 1e-2 for row in rows)
+    ratios = [t for row in rows for t in row["targets"] if t["figure"].startswith("ours / ")]
+    assert all(target["value"] > 0 for target in ratios)
+    assert "ours / release (<= 1.05" in text and "ours / one product (<= 3.5" in text
+
+
 def test_the_example_learns_under_torchrun(tmp_path):
     pytest.importorskip("tqdm")
     if not shutil.which("espeak-ng"):
@@ -73,3 +100,19 @@ def test_the_example_learns_under_torchrun(tmp_path):
     rates = [float(rate) for rate in re.findall(r"error rate ([\d.]+)%", text)]
     assert len(rates) == 6
     assert rates[0] > 90 and rates[-1] < 40
+
+
+def test_the_example_trains_aligns_and_draws_a_tdt_model(tmp_path):
+    pytest.importorskip("tqdm")
+    pytest.importorskip("matplotlib")
+    if not shutil.which("espeak-ng"):
+        pytest.skip("needs espeak-ng")
+    flags = "--digits 300 --epochs 5 --batch 8 --durations 0 1 2 3 4 --draw"
+    picture = tmp_path / "path.svg"
+    text = python(ROOT / "examples/train.py", *flags.split(), picture, XDG_CACHE_HOME=str(tmp_path))
+    assert float(re.findall(r"error rate ([\d.]+)%", text)[-1]) < 40
+    words = re.findall(r"([\d.]+) +([\d.]+) s  [A-Z]+", text)
+    starts = [float(start) for start, _ in words]
+    assert len(words) > 1 and starts == sorted(set(starts))
+    assert all(float(start) < float(end) for start, end in words)
+    assert "best path" in picture.read_text()

@@ -23,7 +23,7 @@ LISTS = [
     [2, 5],
     [0, 1, 70],
     [1, 2**31 - 1],
-    list(range(37)),
+    list(range(64)),
 ]
 
 
@@ -119,6 +119,12 @@ def test_slices_of_one_tensor_are_read_in_place(device):
 def test_bad_durations_are_refused(durations):
     with pytest.raises((ValueError, TypeError), match="duration"):
         warp_rnnt.tdt_loss(*batch_for(TDT), durations)
+
+
+def test_the_limit_on_the_number_of_durations_is_stated():
+    kind = {"durations": list(range(65))}
+    with pytest.raises(ValueError, match="64"):
+        warp_rnnt.tdt_loss(*batch_for(kind), **kind)
 
 
 @pytest.mark.parametrize(

@@ -124,7 +124,7 @@ def test_choices(case):
 
 
 REFUSALS = {
-    "no driver": (machine("sm_86"), "driver for CUDA 10.1"),
+    "no driver": (machine("sm_86"), "driver for CUDA 11.1"),
     "too old a card": (machine("sm_30", "10.2"), "from source"),
     "macOS": (machine(os="darwin", cpu="arm64"), "The CPU needs none"),
     "CPU torch": (machine(version="2.5.1"), "no GPU is visible"),
@@ -149,7 +149,7 @@ def test_a_refusal_gives_the_remedy_and_the_override(case):
     [
         (machine("sm_70"), "driver for CUDA 10.1 or newer (release 418.39); cu101"),
         (machine("sm_37"), "The 470 series is the last for sm_37"),
-        (machine("sm_80", "10.2"), "(release 450.80.02); cu112"),
+        (machine("sm_80"), "(release 450.80.02); cu112"),
         (machine("sm_86"), "(release 455.23); cu112"),
         (machine("sm_90"), "driver for CUDA 11.8 or newer (release 520.61.05); cu118"),
         (machine("sm_70 sm_120"), "(release 570.26); cu128"),

@@ -167,7 +167,7 @@ JETSONS = {
     "Nano": ("sm_53", "10.2", "cu102"),
     "TX2": ("sm_62", "10.2", "cu102"),
     "Xavier, JetPack 4": ("sm_72", "10.2", "cu102"),
-    "Xavier, JetPack 5": ("sm_72", "11.4", "cu112"),
+    "Xavier, JetPack 5": ("sm_72", "11.4", "cu110"),
     "Orin, JetPack 5": ("sm_87", "11.4", "cu110"),
     "Orin, JetPack 6.0": ("sm_87", "12.2", "cu121"),
     "Orin, JetPack 6.1": ("sm_87", "12.6", "cu126"),

@@ -25,6 +25,12 @@ def parse_json(data: bytes) -> object:
         raise
     except RecursionError:
         raise too_deep from None
+    except json.JSONDecodeError as error:
+        line = error.doc.split("\n")[error.lineno - 1].strip()
+        found = f"which is {_excerpt(line)}" if line else "which is empty"
+        raise SelectionError(
+            f"not valid JSON at line {error.lineno}, {found}: {error.msg}"
+        ) from None
     except ValueError as error:
         raise SelectionError(f"not valid JSON ({error})") from None
     if _nests_deeper(document, MAX_DEPTH):

@@ -91,6 +91,22 @@ def stacks(session: nox.Session) -> None:
 
 
 @nox.session
+def platforms(session: nox.Session) -> None:
+    """Test the Windows wheel under Wine and the Arm wheel under qemu; `-- --short` for a part."""
+    _pipeline(session, "build", "base-windows", "base-aarch64", "--no-trial")
+    session.install(*requirements("test", "toolchain"))
+    session.run("python", "-m", "tests.platforms", *session.posargs)
+
+
+@nox.session
+def sanitizers(session: nox.Session) -> None:
+    """Run every test of the losses on the emulator and under sanitizers. `tests` runs a sample."""
+    _install(session, "test", "extras", "toolchain")
+    for configuration in session.posargs or ["cuda", "hip", "cpu", "cpu-baseline", "threads"]:
+        session.run("python", "-m", "tests.emulator", configuration)
+
+
+@nox.session
 def bench(session: nox.Session) -> None:
     """Time the loss, beside whichever peers are installed."""
     _install(session, "extras")

@@ -17,7 +17,6 @@ import sys
 from . import build
 
 CONFIGURATIONS = ["cuda", "hip", "cpu", "cpu-baseline", "threads"]
-SUITES = "tests/losses tests/core"
 
 
 def main():
@@ -31,7 +30,7 @@ def main():
     sanitizer = [] if options.fast else build.THREAD if name == "threads" else build.ADDRESS
     pytest = [sys.executable, "-m", "pytest", "--route=cpu", "-m", "not large"]
     # Sanitizers report on the real stderr as they abort, so pytest must not hold it back.
-    pytest += ["--capture=sys", "-o", f"testpaths={SUITES}"]
+    pytest += ["--capture=sys", "-o", f"testpaths={build.SUITES}"]
     pytest.append(f"--library={build.host_library(sanitizer, avx2=name != 'cpu-baseline')}")
     if name in build.CHUNKS:
         pytest.append(f"--{name}-emulator={build.driver(name, sanitizer)}")

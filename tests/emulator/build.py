@@ -18,6 +18,7 @@ SCHEDULER = ("tests/emulator/scheduler.cpp", ["-O2", "-fcf-protection=none"])
 FACES = [(f"tests/emulator/{name}.cpp", ["-O1"]) for name in ("gpus", "cuda", "hip")]
 # The steps that the sweep takes between barriers, on each maker's GPUs.
 CHUNKS = {"cuda": 10, "hip": 8}
+SUITES = "tests/losses tests/core"
 
 
 class Compiler(NamedTuple):

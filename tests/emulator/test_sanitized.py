@@ -1,0 +1,55 @@
+"""Runs a sample of the losses' tests on each sanitized build. `nox -s sanitizers` runs them all.
+
+The emulator checks the kernels' logic, barriers and addresses. It is not AMD or NVIDIA hardware.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from . import build
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not shutil.which("g++"), reason="needs g++ and its sanitizers"),
+    pytest.mark.skipif(not (build.ROOT / "csrc").is_dir(), reason="needs the C++ source"),
+]
+
+
+def python(*arguments, **variables):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env={**os.environ, "OMP_NUM_THREADS": "1", **variables},
+        cwd=build.ROOT,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+@pytest.fixture(scope="module")
+def faulty_library():
+    units = [("tests/emulator/faulty.cu", [*build.DEVICE, "-O1", *build.ADDRESS]), build.SCHEDULER]
+    return build.shared_library("libfaulty.so", units, build.ADDRESS)
+
+
+@pytest.mark.parametrize("lanes", [32, 64])
+@pytest.mark.parametrize(
+    ("fault", "report"),
+    [
+        (0, r"^0 wrong$"),
+        (1, "heap-buffer-overflow"),
+        (2, "barrier met by part of a block"),
+        (3, "shuffle from an idle lane"),
+        (4, r"^64 wrong$"),
+    ],
+    ids=["none", "out-of-bounds", "lone-barrier", "lone-shuffle", "missing-barrier"],
+)
+def test_emulator_exposes_planted_faults(faulty_library, lanes, fault, report):
+    script = f"import ctypes, sys; print(ctypes.CDLL(sys.argv[1]).run({fault}, {lanes}), 'wrong')"
+    result = python("-c", script, faulty_library, **build.variables(build.ADDRESS))
+    assert re.search(report, result.stdout), result.stdout

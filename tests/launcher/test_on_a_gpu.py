@@ -1,0 +1,89 @@
+"""The launcher against a real driver. Each test needs a new process: see first_use.py."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from .launcher import Status
+
+pytestmark = pytest.mark.gpu
+alone = pytest.mark.skipif(
+    "PYTEST_XDIST_WORKER" in os.environ, reason="needs the GPU to itself, so run it with -n 0"
+)
+
+
+def first_use(name):
+    import warp_rnnt
+
+    folders = [str(Path(warp_rnnt.__file__).parents[1]), os.environ.get("PYTHONPATH")]
+    done = subprocess.run(
+        [sys.executable, str(Path(__file__).with_name("first_use.py")), name],
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, folders))},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "on_threads_with_no_context",
+        "on_a_side_stream",
+        "on_a_device_that_is_not_current",
+        "inside_a_graph_capture",
+        "in_a_forked_child",
+    ],
+)
+def test_the_first_call_gives_the_right_loss(name):
+    import torch
+
+    if "not_current" in name and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    first_use(name)
+
+
+def test_bad_images_are_explained_and_harm_nothing():
+    import torch
+
+    if torch.version.hip:
+        pytest.skip("PTX is NVIDIA's")
+    answers = first_use("after_bad_images")
+    print(answers)
+    assert {name: status for name, (status, _) in answers.items()} == {
+        "bad PTX": Status.JIT_FAILED,
+        "PTX from the future": Status.JIT_FAILED,
+        "other kernels": Status.DAMAGED_IMAGE,
+    }
+    assert "no_such_instruction" in answers["bad PTX"][1]
+    assert "the kernel wrnnt_" in answers["other kernels"][1]
+
+
+@alone
+def test_a_load_on_a_full_gpu_is_tried_again():
+    if first_use("on_a_full_gpu") != "portable":
+        pytest.skip("the driver found room for the kernels on a full GPU")
+
+
+@alone
+def test_a_first_call_through_machine_code_costs_under_50_ms_more():
+    import torch
+
+    import warp_rnnt
+
+    name = warp_rnnt.backend("cuda:0")
+    package = "warp_rnnt._lib" if name == "source" else f"warp_rnnt_{name}"
+    folder = next(iter(importlib.util.find_spec(package).submodule_search_locations))
+    targets = json.loads(Path(folder, "manifest.json").read_text())["targets"]
+    if not torch.version.hip and f"sm_{torch.cuda.get_device_capability(0)[0]}0" not in targets:
+        pytest.skip(f"{name} may have only PTX for this GPU")
+    first, later = min(first_use("timed") for _ in range(2))
+    print(f"{name}: the first call took {first:.1f} ms, and the next {later:.1f} ms")
+    assert first - later < 50

@@ -1,49 +1,82 @@
-// A parallel loop whose threads last for one call. With no pool there is no state for fork() to
-// break, and no second OpenMP runtime beside torch's.
+// The CPU back end's parallel loop, whose threads last for one call. With no pool there is no state
+// for fork() to break, and no second OpenMP runtime beside torch's.
 #pragma once
 
-#include <pthread.h>
-
-#include "common/scalar.h"
+#include "abi/warp_rnnt.h"
+#include "cpu/system.h"
+#include "numeric/scalar.h"
 
 namespace wrnnt {
+
+struct Cpu {
+  const wrnnt_device& device;
+};
 
 // Calls body(begin, end) on pieces of [0, count). `cost` is the rough nanoseconds an item takes.
 // Pieces go to whichever thread is free, so results must not depend on who runs which.
 template <typename Body>
-void parallel_for(int threads, Offset count, Offset cost, Body body) {
-  constexpr Offset kMaxThreads = 256;
+int parallel_for(Cpu cpu, Offset count, Offset cost, Body body) {
   constexpr Offset kThreadCost = 30000;
-  constexpr Offset kPieceCost = 50000;
+  constexpr Offset kLeastPieceCost = 50000, kMostPieceCost = 20000000;
 
   struct Work {
     Body& body;
+    const int* cancel;
     Offset count, piece, next;
+
+    bool cancelled() const { return cancel && __atomic_load_n(cancel, __ATOMIC_RELAXED); }
   };
   cost = greater(cost, 1LL);
-  // Long pieces keep threads off each other's pages, and enough of them even out the padding.
-  const Offset piece = greater(kPieceCost / cost + 1, count / (32LL * greater(threads, 1)));
-  Work work = {body, count, piece, 0};
+  const Offset threads = greater(cpu.device.threads, 1);
+  // Long pieces keep threads off each other's pages. Short ones even out the padding, and let a
+  // call be cancelled.
+  const Offset piece =
+      clamped(count / (32 * threads), kLeastPieceCost / cost + 1, kMostPieceCost / cost + 1);
+  Work work = {body, cpu.device.cancel, count, piece, 0};
   const auto drain = [](void* shared) -> void* {
     Work& work = *static_cast<Work*>(shared);
-    for (;;) {
+    while (!work.cancelled()) {
       const Offset begin = __atomic_fetch_add(&work.next, work.piece, __ATOMIC_RELAXED);
-      if (begin >= work.count) return nullptr;
+      if (begin >= work.count) break;
       work.body(begin, lesser(begin + work.piece, work.count));
     }
+    return nullptr;
   };
 
   // Threads start one after another, so the best number is the root of the work over their cost.
   const Offset worthwhile = Offset(__builtin_sqrt(double(count) * double(cost) / kThreadCost));
-  const Offset wanted = lesser(lesser(Offset(threads), count), lesser(worthwhile, kMaxThreads));
-  pthread_t helpers[kMaxThreads];
-  int started = 0;
-  // If a thread cannot start, the others do its share.
-  while (started + 1 < wanted && pthread_create(&helpers[started], nullptr, drain, &work) == 0) {
-    ++started;
+  run_on_threads(int(lesser(lesser(threads, count), worthwhile)), drain, &work);
+  return work.cancelled() ? WRNNT_CANCELLED : WRNNT_OK;
+}
+
+// The team of lattice/job.h, and the group of lattice/jumps.h.
+struct OneThread {
+  static constexpr int kSize = 1, size = 1, lane = 0;
+
+  template <typename T>
+  T sum(T value) const {
+    return value;
   }
-  drain(&work);
-  while (started > 0) pthread_join(helpers[--started], nullptr);
+
+  template <typename T>
+  T maximum(T value) const {
+    return value;
+  }
+
+  void barrier() const {}
+  bool any(bool vote) const { return vote; }
+};
+
+template <typename Job>
+int run(Cpu cpu, Offset items, Offset cost, const Job& job) {
+  return parallel_for(cpu, items, cost, [&](Offset begin, Offset end) {
+    for (Offset item = begin; item < end; ++item) job(item, OneThread());
+  });
+}
+
+template <typename T>
+void about_to_fill(Cpu, T* array, Offset count) {
+  prefer_huge_pages(array, count * Offset(sizeof(T)));
 }
 
 }  // namespace wrnnt

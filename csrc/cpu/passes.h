@@ -1,8 +1,9 @@
-// The passes over one row. They are the CPU library's only vector code, and are compiled once for
-// each instruction set from cpu/vector_passes.h.
+// The passes over whole rows. They are the CPU back end's only vector code, and are compiled once
+// for each instruction set from cpu/vector_passes.h.
 #pragma once
 
-#include "common/cell.h"
+#include "numeric/softmax.h"
+#include "numeric/storage.h"
 
 namespace wrnnt {
 
@@ -14,7 +15,7 @@ WRNNT_INLINE void prefetch(const Stored* from, Offset distance) {
 }
 
 template <typename Stored>
-struct Passes {
+struct RowPasses {
   using Real = RealOf<Stored>;
   RowSum<Real> (*sum)(const Stored* row, int columns);
   // `gradient` may be `row` itself.
@@ -22,7 +23,33 @@ struct Passes {
                    const RowGradient<Real>& scale);
 };
 
-struct AllPasses : Passes<Half>, Passes<BFloat>, Passes<float>, Passes<double> {};
+constexpr int kTileRows = 48;
+
+template <typename Real>
+struct alignas(32) Tile {
+  enum { kColumns = 1024 / sizeof(Real) };
+  Real at[kTileRows][kColumns];
+};
+
+// For the simple loss's matrix products.
+template <typename Real>
+struct ProductPasses {
+  // Pads `out` with zeros to a whole number of vectors, as the other two need.
+  void (*exponentiate)(const Real* row, Real* out, int columns);
+  // sums[i][j] += a[i] . b[j]
+  void (*add_dot_products)(const Tile<Real>& a, int a_rows, const Tile<Real>& b, int b_rows,
+                           int columns, double (*sums)[kTileRows]);
+  // sums[i] += factors[j][i] * rows[j], for every j below `count`
+  void (*add_weighted_rows)(const Real (*factors)[kTileRows], const Tile<Real>& rows, int count,
+                            Tile<Real>& sums, int sum_rows, int columns);
+};
+
+struct AllPasses : RowPasses<Half>,
+                   RowPasses<BFloat>,
+                   RowPasses<float>,
+                   RowPasses<double>,
+                   ProductPasses<float>,
+                   ProductPasses<double> {};
 
 extern const AllPasses kBaselinePasses;
 extern const AllPasses kAvx2Passes;

@@ -6,7 +6,7 @@
 #include <immintrin.h>
 #endif
 
-#include "common/storage.h"
+#include "numeric/storage.h"
 
 namespace wrnnt {
 namespace {
@@ -95,6 +95,17 @@ WRNNT_INLINE void store(Half* to, Floats vector) {
 WRNNT_INLINE Floats load(const Half* from) { return load_some(from, kLanes<Half>, 0); }
 WRNNT_INLINE void store(Half* to, Floats vector) { store_some(to, kLanes<Half>, vector); }
 #endif
+
+template <typename Real>
+WRNNT_INLINE Real sum_lanes(VectorOf<Real> vector) {
+  typedef Real Narrow __attribute__((vector_size(16)));
+  constexpr int kParts = kVectorBytes / 16;
+  Narrow parts[kParts];
+  __builtin_memcpy(parts, &vector, sizeof vector);
+  const Narrow sum = kParts > 1 ? parts[0] + parts[kParts - 1] : parts[0];
+  if constexpr (sizeof(Real) == 4) return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+  return sum[0] + sum[1];
+}
 
 WRNNT_INLINE Floats exponential(Floats x) { return branchless_exponential<Words>(x); }
 

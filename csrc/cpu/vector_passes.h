@@ -32,17 +32,17 @@ RowSum<RealOf<Stored>> sum_row(const Stored* row, int columns) {
   for (int i = 0; i < whole; i += kWidth) maxima = greater(load(row + i), maxima);
   Real maximum = maxima[0];
   for (int i = 1; i < kWidth; ++i) maximum = greater(Real(maxima[i]), maximum);
-  const Real base = maximum == -infinity<Real>() ? 0 : maximum;
+  const Real offset = offset_for(maximum);
 
   // Scores equal to the maximum are counted, not summed. The sums are moved into a double before
   // they grow long enough to drift.
   constexpr int kRun = 32 * kWidth;
-  double rest = 0, holders = 0;
+  double rest = 0, ties = 0;
   for (int first = 0; first <= whole; first += kRun) {
     Vector sums = {}, counts = {};
     const auto add = [&](Vector scores) {
-      sums += scores == base ? Vector{} : exponential(scores - base);
-      counts += scores == base ? splat(Real(1)) : Vector{};
+      sums += scores == offset ? Vector{} : exponential(scores - offset);
+      counts += scores == offset ? splat(Real(1)) : Vector{};
     };
     if (first == 0) add(tail);
     for (int i = first; i < lesser(first + kRun, whole); i += kWidth) {
@@ -56,9 +56,9 @@ RowSum<RealOf<Stored>> sum_row(const Stored* row, int columns) {
       count += counts[i] + counts[i + kWidth / 2];
     }
     rest += sum;
-    holders += count;
+    ties += count;
   }
-  return {maximum, Real(rest + greater(holders - 1, 0.0))};
+  return {maximum, Real(rest + greater(ties - 1, 0.0))};
 }
 
 template <typename Stored>
@@ -80,10 +80,72 @@ void row_gradient(const Stored* row, Stored* gradient, int columns,
   store(gradient + columns - kWidth, last);
 }
 
-template <typename Stored>
-constexpr Passes<Stored> kPasses = {sum_row<Stored>, row_gradient<Stored>};
+template <typename Real>
+void exponentiate(const Real* row, Real* out, int columns) {
+  constexpr int kWidth = kLanes<Real>;
+  int i = 0;
+  for (; i + kWidth <= columns; i += kWidth) store(out + i, exponential(load(row + i)));
+  if (i < columns) store(out + i, exponential(load_some(row + i, columns - i, -infinity<Real>())));
+}
 
-constexpr AllPasses kAllPasses = {kPasses<Half>, kPasses<BFloat>, kPasses<float>, kPasses<double>};
+// Blocks of 4 by 3 sums stay in registers. One that overhangs its tile repeats the last row.
+template <typename Real>
+void add_dot_products(const Tile<Real>& a, int a_rows, const Tile<Real>& b, int b_rows, int columns,
+                      double (*sums)[kTileRows]) {
+  constexpr int kWidth = kLanes<Real>, kDown = 4, kAcross = 3;
+  for (int top = 0; top < a_rows; top += kDown) {
+    for (int left = 0; left < b_rows; left += kAcross) {
+      VectorOf<Real> block[kDown][kAcross] = {};
+      for (int k = 0; k < columns; k += kWidth) {
+        for (int i = 0; i < kDown; ++i) {
+          const VectorOf<Real> own = load(a.at[lesser(top + i, a_rows - 1)] + k);
+          for (int j = 0; j < kAcross; ++j) {
+            block[i][j] += own * load(b.at[lesser(left + j, b_rows - 1)] + k);
+          }
+        }
+      }
+      for (int i = 0; i < kDown; ++i) {
+        for (int j = 0; j < kAcross; ++j) sums[top + i][left + j] += sum_lanes<Real>(block[i][j]);
+      }
+    }
+  }
+}
+
+template <typename Real>
+void add_weighted_rows(const Real (*factors)[kTileRows], const Tile<Real>& rows, int count,
+                       Tile<Real>& sums, int sum_rows, int columns) {
+  constexpr int kWidth = kLanes<Real>, kDown = 6;
+  static_assert(kTileRows % kDown == 0, "a block must not overhang the tile");
+  for (int top = 0; top < sum_rows; top += kDown) {
+    for (int k = 0; k < columns; k += 2 * kWidth) {
+      const int next = k + kWidth < columns ? k + kWidth : k;
+      VectorOf<Real> block[kDown][2] = {};
+      for (int j = 0; j < count; ++j) {
+        const VectorOf<Real> first = load(rows.at[j] + k), second = load(rows.at[j] + next);
+        for (int i = 0; i < kDown; ++i) {
+          block[i][0] += factors[j][top + i] * first;
+          block[i][1] += factors[j][top + i] * second;
+        }
+      }
+      for (int i = 0; i < kDown; ++i) {
+        Real* out = sums.at[top + i] + k;
+        store(out, load(out) + block[i][0]);
+        store(out + kWidth, load(out + kWidth) + block[i][1]);
+      }
+    }
+  }
+}
+
+template <typename Stored>
+constexpr RowPasses<Stored> kRowPasses = {sum_row<Stored>, row_gradient<Stored>};
+
+template <typename Real>
+constexpr ProductPasses<Real> kProductPasses = {exponentiate<Real>, add_dot_products<Real>,
+                                                add_weighted_rows<Real>};
+
+constexpr AllPasses kAllPasses = {kRowPasses<Half>,      kRowPasses<BFloat>,
+                                  kRowPasses<float>,     kRowPasses<double>,
+                                  kProductPasses<float>, kProductPasses<double>};
 
 }  // namespace
 }  // namespace wrnnt

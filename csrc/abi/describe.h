@@ -1,0 +1,141 @@
+// From the caller's problem and memory to a Batch. This is the one place that lays out the state
+// and the scratch, so wrnnt_measure cannot disagree with the stages.
+#pragma once
+
+#include "lattice/regions.h"
+#include "losses/simple.h"
+
+namespace wrnnt {
+
+// In doubles, so that a batch can be found too large without an overflow.
+struct Counts {
+  double cells;
+  double slots;
+  double sums;  // RowSums
+};
+
+inline bool has_jumps(const wrnnt_problem& problem) {
+  return problem.topology.kind == WRNNT_TDT || problem.topology.kind == WRNNT_MULTIBLANK;
+}
+
+// Without its counts and its arrays.
+inline Plan outline(const wrnnt_problem& problem) {
+  const wrnnt_layout& layout = problem.layout;
+  Plan plan = {};
+  plan.options = problem.options;
+  plan.layout = layout;
+  plan.scores = problem.scores;
+  plan.topology = problem.topology.kind;
+  plan.jump_count = problem.topology.jumps + (plan.topology == WRNNT_MULTIBLANK ? 2 : 0);
+  plan.width = layout.band ? layout.band : layout.positions;
+  plan.order = layout.band && layout.band <= kMaxRingWidth ? kRing
+               : label_takes_frame(plan)                   ? kByStep
+                                                           : kByDiagonal;
+  return plan;
+}
+
+inline Counts count(const Plan& plan) {
+  const double utterances = plan.layout.utterances, positions = plan.layout.positions;
+  const double frames = plan.layout.frames;
+  const double cells = is_compact(plan) ? plan.layout.cells : utterances * frames * plan.width;
+  double slots = cells;
+  if (plan.order == kRing) {
+    slots = utterances * (frames + (label_takes_frame(plan) ? 0 : positions - 1)) * plan.width;
+  } else if (has_regions(plan)) {
+    slots = utterances * (frames + closing_frames(plan)) * positions;
+  }
+  if (plan.scores.source == WRNNT_SUMS) {
+    return {cells, slots, utterances * (frames + 1) * (positions + 1)};
+  }
+  const bool kept = plan.scores.source == WRNNT_ROWS && from_logits(plan) &&
+                    (plan.options.goal == WRNNT_GRADIENT || plan.topology == WRNNT_MULTIBLANK);
+  return {cells, slots, kept ? cells : 0};
+}
+
+// Hands out consecutive arrays of one block of memory, which may be null just to count the bytes.
+class Arrays {
+ public:
+  explicit Arrays(void* memory) : memory_(static_cast<char*>(memory)) {}
+
+  template <typename T>
+  void take(T*& array, Offset count) {
+    if (memory_) array = reinterpret_cast<T*>(memory_ + used_);
+    used_ += count * Offset(sizeof(T));
+    bytes_ += count * Offset(sizeof(T));
+  }
+
+  // Always charges the same, which keeps sizes linear in the counts.
+  void align() {
+    constexpr Offset kSector = 32;
+    used_ = divide_up(used_, kSector) * kSector;
+    bytes_ += kSector;
+  }
+
+  Offset bytes() const { return bytes_; }
+
+ private:
+  char* memory_;
+  Offset used_ = 0;
+  Offset bytes_ = 0;
+};
+
+inline Plan plan_in(const wrnnt_problem& problem, Arrays& state) {
+  Plan plan = outline(problem);
+  const wrnnt_layout& layout = plan.layout;
+  const Counts counts = count(plan);
+  plan.cells = int(counts.cells);
+  plan.slots = int(counts.slots);
+  state.take(plan.utterances, layout.utterances);
+  state.take(plan.jumps, plan.jump_count);
+  state.take(plan.labels, layout.labels);
+  if (plan.options.windows) state.take(plan.windows, layout.labels);
+  if (layout.band) state.take(plan.band_starts, Offset(layout.utterances) * layout.frames);
+  return plan;
+}
+
+inline Plan plan_of(const wrnnt_call& call) {
+  Arrays state(call.state);
+  return plan_in(*call.problem, state);
+}
+
+// In each block, arrays with larger elements come first, so all stay aligned.
+template <typename Real>
+Batch<Real> batch_in(const Plan& plan, Arrays& state, Arrays& forward, Arrays& backward) {
+  Batch<Real> batch = {};
+  static_cast<Plan&>(batch) = plan;
+  const int goal = plan.options.goal, source = plan.scores.source;
+  const bool jumps = plan.jump_count > 0;
+  const Offset slots = plan.slots, sums = Offset(count(plan).sums);
+  // The jumps' gradient needs their weights. Others need only alpha and beta.
+  Arrays& weights = jumps && goal == WRNNT_GRADIENT ? state : forward;
+
+  state.align();
+  if (goal == WRNNT_GRADIENT || (goal == WRNNT_BEST_PATH && !jumps)) state.take(batch.beta, slots);
+  weights.take(batch.arcs, slots);
+  if (has_regions(plan) && source == WRNNT_ROWS) forward.take(batch.region_arcs, plan.cells);
+  weights.take(batch.jump_weights, plan.jump_count * slots);
+  if (jumps && goal != WRNNT_COSTS) weights.take(batch.beta_totals, slots);
+  if (goal != WRNNT_BEST_PATH) state.take(batch.alpha, slots);
+  if (sums) state.take(batch.sums, sums);
+  if (source == WRNNT_SUMS) {
+    const Offset rows = plan.layout.utterances * input_rows(plan);
+    state.align();
+    state.take(batch.centred, rows * plan.scores.vocabulary);
+    backward.take(batch.sum_gradients, sums);
+    backward.take(batch.arc_gradients, rows);
+  }
+  return batch;
+}
+
+enum class Pass { kForward, kBackward };
+
+template <typename Real>
+Batch<Real> batch_of(const wrnnt_call& call, Pass pass) {
+  Arrays state(call.state);
+  Arrays forward(pass == Pass::kForward ? call.scratch : nullptr);
+  Arrays backward(pass == Pass::kBackward ? call.scratch : nullptr);
+  const Plan plan = plan_in(*call.problem, state);
+  return batch_in<Real>(plan, state, forward, backward);
+}
+
+}  // namespace wrnnt

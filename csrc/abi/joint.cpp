@@ -1,0 +1,38 @@
+// The entry points of the fused joint.
+#include "cpu/joint.h"
+
+#include "abi/dispatch.h"
+
+using namespace wrnnt;
+
+int wrnnt_select_reachable(const wrnnt_call* call, int* selected) {
+  if (!call->problem->options.windows) return WRNNT_BAD_PROBLEM;
+  return with_batch(call, Pass::kForward, [&](auto device, auto real, const auto& batch) {
+    return run(device, batch.cells, 15, SelectReachable<decltype(real)>{batch, selected});
+  });
+}
+
+int wrnnt_select_occupied(const wrnnt_call* call, int* selected) {
+  return with_batch(call, Pass::kBackward, [&](auto device, auto real, const auto& batch) {
+    return run(device, batch.cells, 15, SelectOccupied<decltype(real)>{batch, selected});
+  });
+}
+
+int wrnnt_joint_hidden(const wrnnt_call* call, const wrnnt_joint* joint,
+                       const wrnnt_hidden* hidden) {
+  return with_dtype(call, [&](auto device, auto stored) {
+    using Tile = JointTile<decltype(stored)>;
+    return joint_hidden(device, Tile{plan_of(*call), *joint, *hidden, nullptr, nullptr});
+  });
+}
+
+int wrnnt_joint_scatter(const wrnnt_call* call, const wrnnt_joint* joint,
+                        const wrnnt_hidden* hidden, void* encoder_gradient,
+                        void* predictor_gradient) {
+  if (hidden->count == 0) return WRNNT_OK;
+  return with_dtype(call, [&](auto device, auto stored) {
+    using Tile = JointTile<decltype(stored)>;
+    return joint_scatter(
+        device, Tile{plan_of(*call), *joint, *hidden, encoder_gradient, predictor_gradient});
+  });
+}

@@ -1,0 +1,294 @@
+// The C ABI of the losses. It is private to the package: warp_rnnt/_backends/ mirrors its structs,
+// and both sides check WRNNT_ABI_VERSION.
+//
+// The library never allocates, synchronises, prints or exits. Calls return 0, or a status for
+// wrnnt_status_text. Arrays are contiguous. A "Real" is a double for float64 scores, else a float.
+//
+// Every loss is wrnnt_measure and wrnnt_prepare, and then three stages:
+//
+//   source   1. scores to arcs     2. sum paths   3. gradient
+//   ROWS     wrnnt_rows_to_arcs    wrnnt_sweep    wrnnt_rows_gradient
+//   SUMS     wrnnt_sums_to_arcs    wrnnt_sweep    wrnnt_sums_gradient
+//   ARCS     wrnnt_copy_arcs       wrnnt_sweep    wrnnt_occupancies
+//
+// An alignment has wrnnt_best_path in place of stages 2 and 3.
+#ifndef WARP_RNNT_H_
+#define WARP_RNNT_H_
+
+#define WRNNT_ABI_VERSION 2
+#define WRNNT_MAX_JUMPS 64
+
+// Other statuses are the launcher's and the GPU driver's.
+enum { WRNNT_OK = 0, WRNNT_BAD_PROBLEM = -1, WRNNT_TOO_LARGE = -2, WRNNT_CANCELLED = -3 };
+
+// ---- What is to be computed. These structs hold no address, so a caller may keep them. ----
+
+// A cell is a frame t and a label position u of one utterance.
+enum {
+  WRNNT_PADDED,   // (utterances, frames, positions) cells, and two lengths for each utterance
+  WRNNT_COMPACT,  // the same without padding
+  WRNNT_REGIONS,  // padded, with a boundary for each utterance, and perhaps a band for each frame
+};
+
+enum { WRNNT_FLAT_LABELS = -1 };
+
+typedef struct wrnnt_layout {
+  int kind;
+  int utterances;
+  int frames;       // the most that an utterance may have: the T axis, or INT_MAX without one
+  int positions;    // likewise, the U+1 axis
+  int band;         // REGIONS: the positions that ranges keep in each frame; 0 without ranges
+  int cells;        // COMPACT: how many there are
+  int labels;       // elements in the array of labels, padding included
+  int label_pitch;  // elements in a row of that array, or WRNNT_FLAT_LABELS if it has no rows
+} wrnnt_layout;
+
+enum {
+  WRNNT_ROWS,  // each cell has a row of scores
+  WRNNT_SUMS,  // the row of (t, u) is am[t] + lm[u]; needs REGIONS without a band, and LOG_SOFTMAX
+  WRNNT_ARCS,  // the caller gives each arc's log-weight; needs REGIONS without a band
+};
+
+enum { WRNNT_FLOAT16, WRNNT_BFLOAT16, WRNNT_FLOAT32, WRNNT_FLOAT64 };
+
+enum {
+  WRNNT_LOG_PROBS,    // the scores are used as they are
+  WRNNT_LOG_SOFTMAX,  // the scores are logits
+  WRNNT_HAT,          // the blank has a sigmoid, and the labels share the rest by a softmax
+};
+
+typedef struct wrnnt_scores {
+  int source;
+  int dtype;  // of the rows, of am, or of px and py
+  int normalization;
+  int vocabulary;  // the blank included, and TDT's durations not
+  int blank;
+} wrnnt_scores;
+
+// Where the arcs from cell (t, u) lead. In the first three, the blank's leads to (t + 1, u).
+enum {
+  WRNNT_REGULAR,      // the label's leads to (t, u + 1)
+  WRNNT_MODIFIED,     // the label's leads to (t + 1, u + 1)
+  WRNNT_CONSTRAINED,  // as MODIFIED, and it also pays for the blank of (t, u + 1)
+  WRNNT_TDT,          // both advance by one of the durations, which have a softmax of their own
+  WRNNT_MULTIBLANK,   // as REGULAR, with more blanks that each advance by their duration
+};
+
+// TDT and MULTIBLANK need ROWS and no REGIONS. MULTIBLANK needs LOG_SOFTMAX. TDT's durations are
+// log-probabilities if the tokens are, and else logits.
+typedef struct wrnnt_topology {
+  int kind;
+  int jumps;                       // TDT's durations, or the big blanks; else 0
+  int durations[WRNNT_MAX_JUMPS];  // ascending, which is also the order of an alignment's ties
+  int columns[WRNNT_MAX_JUMPS];    // of each: among TDT's duration scores, or in the vocabulary
+} wrnnt_topology;
+
+enum { WRNNT_COSTS, WRNNT_GRADIENT, WRNNT_BEST_PATH };
+
+typedef struct wrnnt_options {
+  double fastemit_lambda;
+  double delay_penalty;
+  double sigma;       // TDT and MULTIBLANK: taken from every arc's log-weight
+  double clamp;       // limit on each token's gradient, before the incoming one; 0 for none
+  double negligible;  // share of a step's occupancy whose gradient may be left out
+  int goal;           // GRADIENT gives costs and occupancies too
+  int zero_infinity;
+  int allow_blank_label;  // a label may equal a blank; their gradients then add
+  int windows;            // wrnnt_indices has windows; not with REGIONS
+} wrnnt_options;
+
+typedef struct wrnnt_problem {
+  wrnnt_options options;
+  wrnnt_layout layout;
+  wrnnt_scores scores;
+  wrnnt_topology topology;
+} wrnnt_problem;
+
+// In bytes, and each a multiple of 4. With all else fixed, each is linear in any one of the
+// layout's utterances, frames, positions, cells and labels, and in the vocabulary. So a tracer can
+// find its formula from a few small problems.
+typedef struct wrnnt_sizes {
+  long long state;             // lasts from wrnnt_prepare to the gradient, and may be moved
+  long long plan;              // the start of the state: all that wrnnt_prepare writes
+  long long forward_scratch;   // lasts from stage 1 to stage 2
+  long long backward_scratch;  // for stage 3; often 0
+} wrnnt_sizes;
+
+// ---- Where it is computed, and on what. ----
+
+typedef struct wrnnt_device {
+  void* stream;
+  const int* cancel;  // CPU: if not null, another thread may set it to end a call early
+  int gpu;            // its index, or -1 for the CPU
+  int threads;        // CPU
+} wrnnt_device;
+
+typedef struct wrnnt_call {
+  const wrnnt_problem* problem;
+  wrnnt_device device;
+  void* state;    // 16-byte aligned
+  void* scratch;  // likewise: the forward or the backward one
+} wrnnt_call;
+
+typedef struct wrnnt_integers {
+  const void* data;
+  int bytes;  // in an element: 4 or 8
+} wrnnt_integers;
+
+typedef struct wrnnt_indices {
+  wrnnt_integers labels;          // with null data, every label is 1, as rows are [blank, label]
+  wrnnt_integers frames_lengths;  // not REGIONS
+  wrnnt_integers labels_lengths;  // not REGIONS
+  wrnnt_integers windows;         // (labels, 2): the first and last frame that may emit each
+  wrnnt_integers boundary;        // REGIONS: (utterances, 4) rows of begin position, begin frame,
+                                  // end position and end frame; null data for the whole grid
+  wrnnt_integers ranges;          // with a band: (utterances, frames, band) positions
+} wrnnt_indices;
+
+// A tile of rows: those of the listed cells, or else of the cells from `first` on.
+typedef struct wrnnt_rows {
+  const void* scores;  // (count, columns). Log-probabilities are not read for the gradient.
+  const int* cells;
+  // TDT: (count, jumps) in the scores' dtype, or null if they follow the vocabulary in each row.
+  const void* durations;
+  int first;
+  int count;
+  int columns;  // any past the vocabulary and the durations must be -inf
+} wrnnt_rows;
+
+// The gradient of each utterance's cost: a Real every `stride` elements.
+typedef struct wrnnt_incoming {
+  const void* data;
+  long long stride;
+} wrnnt_incoming;
+
+// An arc's log-weight mixes three log-softmaxes. One whose scale is exactly 0 is left out.
+typedef struct wrnnt_sums {
+  const void* am;       // (utterances, frames, vocabulary)
+  const void* lm;       // (utterances, positions, vocabulary)
+  const void* unigram;  // `vocabulary` Reals, as logarithms; null if am_only_scale is 0
+  double sum_scale;     // of am + lm
+  double lm_only_scale;
+  double am_only_scale;  // of am + unigram
+  int lm_dtype;          // has the same Real as am's
+} wrnnt_sums;
+
+// The best path. The first three are shaped like the labels, which must have rows.
+typedef struct wrnnt_path {
+  long long* frames;     // the frame that emits each label; -1 in padding and without a path
+  long long* durations;  // the frames that each label advances; -1 likewise
+  void* log_probs;       // Reals: each label's own; 0 in padding, -inf without a path
+  void* scores;          // a Real for each utterance. If it is NaN, so are its log_probs.
+} wrnnt_path;
+
+enum {
+  WRNNT_TANH,
+  WRNNT_RELU,
+  WRNNT_SIGMOID,
+  WRNNT_IDENTITY,
+  WRNNT_GELU,
+  WRNNT_SILU,
+  WRNNT_LEAKY_RELU,
+};
+
+// A joint network up to its output layer, whose matrix products are torch's. The layout is PADDED,
+// or COMPACT with lengths that are known to be good. Arrays are 16-byte aligned.
+typedef struct wrnnt_joint {
+  const void* encoder;    // (utterances, frames, width)
+  const void* predictor;  // (utterances, positions, width)
+  const long long* seed;  // null without dropout
+  double keep_scale;
+  int drop_below;  // a unit is dropped if its 16 random bits are below this
+  int activation;
+  int width;         // a multiple of 8
+  int states_dtype;  // of encoder and predictor: that of the scores, or of a Real
+} wrnnt_joint;
+
+// A tile of the hidden layer: `count` of the selected cells, from the `first` of them on.
+typedef struct wrnnt_hidden {
+  void* units;       // (count, width), in the scores' dtype
+  const int* cells;  // all selected cells, ascending; null if every cell is selected
+  const int* ranks;  // for each cell, and one past the last: how many before it are selected.
+                     // Null with `cells`, and read only by wrnnt_joint_scatter.
+  int first;
+  int count;
+} wrnnt_hidden;
+
+#if defined(_WIN32)
+#define WRNNT_API extern "C" __declspec(dllexport)
+#else
+#define WRNNT_API extern "C" __attribute__((visibility("default")))
+#endif
+
+#if !defined(__CUDACC__) && !defined(__HIP__)
+WRNNT_API int wrnnt_abi_version(void);
+WRNNT_API const char* wrnnt_status_text(int status);
+
+// Refuses a problem that has no meaning, or more lattice nodes than an int can count. The other
+// calls take only problems that passed.
+WRNNT_API int wrnnt_measure(const wrnnt_problem* problem, wrnnt_sizes* sizes);
+
+// Checks the indices, and copies what later calls need of them into the plan. Unless it is null,
+// faults[n] says whether utterance n's are bad, which makes its cost NaN. A plan that was made on
+// the CPU may be copied to the start of a GPU's state.
+WRNNT_API int wrnnt_prepare(const wrnnt_call* call, const wrnnt_indices* indices, int* faults);
+
+// Stage 1. Every cell must be in some tile; with REGIONS, all in one. px and py hold the label
+// arcs, (utterances, positions - 1, frames + 1 if REGULAR or else frames), and the blank arcs,
+// (utterances, positions, frames).
+WRNNT_API int wrnnt_rows_to_arcs(const wrnnt_call* call, const wrnnt_rows* rows);
+WRNNT_API int wrnnt_sums_to_arcs(const wrnnt_call* call, const wrnnt_sums* sums);
+WRNNT_API int wrnnt_copy_arcs(const wrnnt_call* call, const void* px, const void* py);
+
+// Stage 2. `costs` takes a Real for each utterance: minus the log of its paths' total weight.
+WRNNT_API int wrnnt_sweep(const wrnnt_call* call, void* costs);
+// Paths within 2^-17 of each other in log-weight (2^-40 in float64) tie. Then, cell by cell from
+// the start, a label arc goes before a blank arc, and a shorter duration before a longer one.
+WRNNT_API int wrnnt_best_path(const wrnnt_call* call, const wrnnt_path* path);
+
+// Stage 3 writes every element. `gradient` is shaped like the scores, is 16-byte aligned, and may
+// be the scores themselves. `durations_gradient` is null if `rows->durations` is; the scores of
+// durations are never read here.
+WRNNT_API int wrnnt_rows_gradient(const wrnnt_call* call, const wrnnt_rows* rows,
+                                  const wrnnt_incoming* incoming, void* gradient,
+                                  void* durations_gradient);
+// Reads none of the arrays of `sums`. `unigram_gradient` is (utterances, vocabulary) Reals, or
+// null.
+WRNNT_API int wrnnt_sums_gradient(const wrnnt_call* call, const wrnnt_sums* sums,
+                                  const wrnnt_incoming* incoming, void* am_gradient,
+                                  void* lm_gradient, void* unigram_gradient);
+// For any source with REGIONS: each arc's occupancy, as Reals. If `incoming` is not null, they are
+// multiplied by it, and written in the scores' dtype.
+WRNNT_API int wrnnt_occupancies(const wrnnt_call* call, const wrnnt_incoming* incoming, void* px,
+                                void* py);
+
+// ---- The fused joint. Selections write 0 or 1 for each cell, and always 0 for padding. ----
+
+// In stage 1, with windows: the cells that a path can reach. The others need be in no tile.
+WRNNT_API int wrnnt_select_reachable(const wrnnt_call* call, int* selected);
+// After the sweep: the cells whose gradient is not negligible.
+WRNNT_API int wrnnt_select_occupied(const wrnnt_call* call, int* selected);
+// units = dropout(activation(encoder + predictor)), and 0 in padding. The mask depends on the seed,
+// the column, and the cell's index in the COMPACT layout.
+WRNNT_API int wrnnt_joint_hidden(const wrnnt_call* call, const wrnnt_joint* joint,
+                                 const wrnnt_hidden* hidden);
+// Takes the units' gradient in `units`, which it overwrites, and adds to the two arrays of Reals.
+WRNNT_API int wrnnt_joint_scatter(const wrnnt_call* call, const wrnnt_joint* joint,
+                                  const wrnnt_hidden* hidden, void* encoder_gradient,
+                                  void* predictor_gradient);
+
+// ---- Pruning. These need REGIONS with a band, and use no state or scratch. ----
+
+// Fills (utterances, frames, band) `ranges` from occupancies that are Reals. It also writes the
+// first position of each frame's band to (utterances, frames) `starts`.
+WRNNT_API int wrnnt_choose_ranges(const wrnnt_call* call, const wrnnt_integers* boundary,
+                                  const void* px, const void* py, int* starts, long long* ranges);
+// Copies to each cell its position's row of `vocabulary` columns, and fills `starts` for the
+// gradient. Bad ranges give rows of NaN, and set *fault, which the caller has cleared.
+WRNNT_API int wrnnt_prune(const wrnnt_call* call, const wrnnt_integers* ranges, const void* lm,
+                          void* pruned, int* starts, int* fault);
+WRNNT_API int wrnnt_prune_gradient(const wrnnt_call* call, const int* starts, const void* incoming,
+                                   void* gradient);
+#endif
+
+#endif  // WARP_RNNT_H_

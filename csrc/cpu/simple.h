@@ -1,0 +1,152 @@
+// The simple loss's matrix products, in tiles that fit the cache. Threads share out the tiles.
+#pragma once
+
+#include "cpu/parallel.h"
+#include "cpu/passes.h"
+#include "losses/simple_gradient.h"
+
+namespace wrnnt {
+
+template <typename Real>
+RowSum<Real> sum_faint_cell(const SimpleGrid<Real>& grid, int n, int frame, int position) {
+  constexpr int kColumns = Tile<Real>::kColumns;
+  const RowPasses<Real>& passes = best_passes();
+  const Real* am = grid.centred(n, false, frame);
+  const Real* lm = grid.centred(n, true, position);
+  RowSum<Real> sum = {-infinity<Real>(), 0};
+  for (int first = 0; first < grid.batch.scores.vocabulary; first += kColumns) {
+    const int columns = lesser(kColumns, grid.batch.scores.vocabulary - first);
+    Real logits[kColumns];
+    for (int i = 0; i < columns; ++i) logits[i] = am[first + i] + lm[first + i];
+    sum = joined(sum, passes.sum(logits, columns));
+  }
+  return sum;
+}
+
+// exp of a tile's width of an input row. lm's is 0 in its cells' blank and label columns.
+template <typename Real>
+void load_row(const SimpleGrid<Real>& grid, int n, bool of_lm, int place, int first, Real* out) {
+  const ProductPasses<Real>& passes = best_passes();
+  const int columns = lesser(int(Tile<Real>::kColumns), grid.batch.scores.vocabulary - first);
+  passes.exponentiate(grid.centred(n, of_lm, place) + first, out, columns);
+  if (!of_lm) return;
+  const int blank = grid.batch.scores.blank - first, label = grid.label_column(n, place) - first;
+  if (within(blank, columns)) out[blank] = 0;
+  if (within(label, columns)) out[label] = 0;
+}
+
+// An item is a tile of frames by a tile of positions.
+template <typename Real>
+int sum_cells(Cpu cpu, const SimpleGrid<Real>& grid) {
+  const ProductPasses<Real>& passes = best_passes();
+  const wrnnt_layout& layout = grid.batch.layout;
+  const int vocabulary = grid.batch.scores.vocabulary;
+  const Offset frame_tiles = layout.frames / kTileRows + 1;
+  const Offset position_tiles = layout.positions / kTileRows + 1;
+  const Offset items = layout.utterances * frame_tiles * position_tiles;
+  const Offset cost = kTileRows * lesser(layout.positions, kTileRows) * (30LL + vocabulary / 16);
+  return run(cpu, items, cost, [&](Offset item, OneThread) {
+    const int n = int(item / position_tiles / frame_tiles);
+    const int first_frame = int(item / position_tiles % frame_tiles) * kTileRows;
+    const int first_position = int(item % position_tiles) * kTileRows;
+    const int frames = lesser(grid.extra_place(n, false) + 1 - first_frame, kTileRows);
+    const int positions = lesser(grid.extra_place(n, true) + 1 - first_position, kTileRows);
+    if (grid.utterance(n).frames == 0 || frames <= 0 || positions <= 0) return;
+
+    Tile<Real> am, lm;
+    double sums[kTileRows][kTileRows] = {};
+    for (int first = 0; first < vocabulary; first += Tile<Real>::kColumns) {
+      for (int t = 0; t < frames; ++t) load_row(grid, n, false, first_frame + t, first, am.at[t]);
+      for (int u = 0; u < positions; ++u) {
+        load_row(grid, n, true, first_position + u, first, lm.at[u]);
+      }
+      const int columns = lesser(int(Tile<Real>::kColumns), vocabulary - first);
+      passes.add_dot_products(am, frames, lm, positions, columns, sums);
+    }
+    for (int t = 0; t < frames; ++t) {
+      for (int u = 0; u < positions; ++u) {
+        const int frame = first_frame + t, position = first_position + u;
+        if (grid.record_sum(n, frame, position, sums[t][u])) {
+          grid.sum(n, frame, position) = sum_faint_cell(grid, n, frame, position);
+        }
+      }
+    }
+  });
+}
+
+// For a tile of one input: sums the other input's rows, each times its cell's factor. Returns
+// whether it left out a faint cell.
+template <typename Real>
+bool weigh_other_rows(const SimpleGrid<Real>& grid, const InputRow* rows, int count, int first,
+                      Tile<Real>& sums) {
+  const ProductPasses<Real>& passes = best_passes();
+  const int n = rows[0].utterance, of_lm = rows[0].of_lm, last = grid.extra_place(n, !of_lm);
+  const int columns = lesser(int(Tile<Real>::kColumns), grid.batch.scores.vocabulary - first);
+  bool wanted[kTileRows], faint = false;
+  for (int i = 0; i < count; ++i) wanted[i] = grid.has_gradient(rows[i]);
+
+  Tile<Real> others;
+  Real factors[kTileRows][kTileRows] = {};
+  for (int other = 0, loaded = 0; other <= last; ++other) {
+    bool needed = false;
+    for (int i = 0; i < count; ++i) {
+      if (!wanted[i]) continue;
+      const SumGradient<Real>& cell = grid.sum_gradient(rows[i], other);
+      factors[loaded][i] = cell.product_factor();
+      needed |= factors[loaded][i] != 0;
+      faint |= cell.is_faint();
+    }
+    if (needed) load_row(grid, n, !of_lm, other, first, others.at[loaded++]);
+    if (loaded < kTileRows && other < last) continue;
+    passes.add_weighted_rows(factors, others, loaded, sums, count, columns);
+    loaded = 0;
+  }
+  return faint;
+}
+
+// An item is a tile of one input's gradient.
+template <typename Real>
+int input_gradient(Cpu cpu, const SimpleGrid<Real>& grid, bool of_lm) {
+  const ProductPasses<Real>& passes = best_passes();
+  const int vocabulary = grid.batch.scores.vocabulary, all_rows = grid.padded_rows(of_lm) + 1;
+  const Offset row_tiles = divide_up(all_rows, kTileRows);
+  const Offset column_tiles = divide_up(vocabulary, Tile<Real>::kColumns);
+  const Offset items = grid.batch.layout.utterances * row_tiles * column_tiles;
+  const Offset cost = lesser(all_rows, kTileRows) * (200 + 10LL * grid.padded_rows(!of_lm));
+  return run(cpu, items, cost, [&](Offset item, OneThread) {
+    const int n = int(item / column_tiles / row_tiles);
+    const int first_row = int(item / column_tiles % row_tiles) * kTileRows;
+    const int first = int(item % column_tiles) * Tile<Real>::kColumns;
+    const int count = lesser(all_rows - first_row, kTileRows);
+    const int columns = lesser(int(Tile<Real>::kColumns), vocabulary - first);
+    InputRow rows[kTileRows] = {};
+    for (int i = 0; i < count; ++i) rows[i] = grid.input_row(n, of_lm, first_row + i);
+
+    Tile<Real> sums = {};
+    const bool faint = weigh_other_rows(grid, rows, count, first, sums);
+    for (int i = 0; i < count; ++i) {
+      if (grid.has_gradient(rows[i])) {
+        Real own[Tile<Real>::kColumns];
+        passes.exponentiate(grid.centred(n, of_lm, rows[i].place) + first, own, columns);
+        for (int k = 0; k < columns; ++k) sums.at[i][k] *= own[k];
+      }
+      const GradientTile<Real> tile = {grid, rows[i], first, columns, sums.at[i]};
+      if (faint) tile.add_faint_cells(0, 1);
+      tile.add_arcs();
+      tile.write(0, 1);
+    }
+  });
+}
+
+template <typename Real>
+int input_gradients(Cpu cpu, const SimpleGrid<Real>& grid) {
+  const Plan& plan = grid.batch;
+  const Offset size =
+      plan.scores.dtype == WRNNT_FLOAT16 || plan.scores.dtype == WRNNT_BFLOAT16 ? 2 : sizeof(Real);
+  prefer_huge_pages(grid.am_gradient,
+                    size * plan.layout.utterances * plan.layout.frames * plan.scores.vocabulary);
+  const int status = input_gradient(cpu, grid, false);
+  return status != WRNNT_OK ? status : input_gradient(cpu, grid, true);
+}
+
+}  // namespace wrnnt

@@ -1,0 +1,123 @@
+// What the launcher passes to each kernel: one struct, which also names the kernel and gives the
+// most threads of its blocks. The host and the device compile this file apart, each with any of
+// several compilers, so it uses no `long`, bit field or empty struct.
+#pragma once
+
+#include "lattice/best_path.h"
+#include "lattice/regions.h"
+#include "losses/durations.h"
+#include "losses/joint.h"
+#include "losses/pruning.h"
+#include "losses/simple_gradient.h"
+
+namespace wrnnt {
+
+// What kernels' arguments are made of, and what a plan made on the host shares with the device.
+static_assert(sizeof(void*) == 8 && sizeof(Offset) == 8 && alignof(double) == 8, "layout");
+static_assert(sizeof(Plan) == 176 && sizeof(Batch<float>) == 256, "layout");
+static_assert(sizeof(Batch<double>) == 256 && sizeof(Utterance) == 80, "layout");
+static_assert(sizeof(wrnnt_indices) == 96 && sizeof(wrnnt_topology) == 520, "layout");
+static_assert(sizeof(wrnnt_rows) == 40 && sizeof(wrnnt_sums) == 56, "layout");
+static_assert(sizeof(JointTile<float>) == 272 && sizeof(SimpleGrid<float>) == 352, "layout");
+
+// Items `first` to `end` - 1 of a job.
+template <typename Job>
+struct JobKernel {
+  enum { kThreads = 128 };
+  Job job;
+  Offset first;
+  Offset end;
+};
+
+struct PrepareKernel {
+  enum { kThreads = 128 };
+  Plan plan;
+  wrnnt_indices indices;
+  int* faults;
+  Offset run;  // utterances to a block
+};
+
+constexpr int kArcsPackets = 4;  // loads that a lane has in flight
+
+template <typename Stored, bool kHat>
+struct ArcsKernel {
+  enum { kThreads = 64 };
+  Batch<RealOf<Stored>> batch;
+  wrnnt_rows rows;
+  int summed_columns;
+  int group_bits;  // 1 << group_bits lanes sum a row
+  int warp_rows;   // a multiple of the groups in a warp
+};
+
+constexpr int kMaxSweepThreads = 512;
+
+template <typename Real, bool kBest>
+struct SweepKernel {
+  enum { kThreads = kMaxSweepThreads };
+  Batch<Real> batch;
+  Real* costs;
+};
+
+template <typename Real, bool kBest>
+struct JumpSweepKernel {
+  enum { kThreads = kMaxSweepThreads };
+  Batch<Real> batch;
+  Real* costs;
+};
+
+constexpr int kGradientThreads = 128;  // and the most rows that a span may touch
+
+// Rows have at least kSize columns.
+template <typename Stored, int kSize>
+struct GradientKernel {
+  enum { kThreads = kGradientThreads };
+  Batch<RealOf<Stored>> batch;
+  wrnnt_rows rows;
+  wrnnt_incoming incoming;
+  Stored* gradient;
+  Offset span;  // elements to a block: a multiple of kSize
+};
+
+constexpr int kJointThreads = 128;
+
+template <typename Stored>
+struct HiddenKernel {
+  enum { kThreads = kJointThreads };
+  JointTile<Stored> tile;
+  Offset block_rows;
+};
+
+template <typename Stored>
+struct ScatterFramesKernel {
+  enum { kThreads = kJointThreads };
+  JointTile<Stored> tile;
+};
+
+template <typename Stored>
+struct ScatterPositionsKernel {
+  enum { kThreads = kJointThreads };
+  JointTile<Stored> tile;
+};
+
+constexpr int kSimpleThreads = 128;
+constexpr int kSumFrames = 64, kSumPositions = 32;
+
+template <typename Real>
+struct SumCellsKernel {
+  enum { kThreads = kSimpleThreads };
+  SimpleGrid<Real> grid;
+  int frame_tiles;
+  int position_tiles;
+};
+
+constexpr int kInputRows = 16, kInputColumns = 256;
+
+template <typename Real>
+struct InputGradientKernel {
+  enum { kThreads = kSimpleThreads };
+  SimpleGrid<Real> grid;
+  unsigned column_tiles;
+  unsigned lm_blocks;
+};
+
+}  // namespace wrnnt

@@ -1,0 +1,24 @@
+// Stage 2 with jumps. A block owns one utterance in one direction, and its threads share the cells
+// of each diagonal. lattice/jumps.h has the work itself.
+#pragma once
+
+#include "gpu/kernels/arguments.h"
+
+namespace wrnnt {
+
+struct Block {
+  int lane;
+  int size;
+
+  WRNNT_INLINE void barrier() const { __syncthreads(); }
+  WRNNT_INLINE bool any(bool vote) const { return __syncthreads_or(vote); }
+};
+
+template <typename Real, bool kBest>
+WRNNT_INLINE void run(const JumpSweepKernel<Real, kBest>& kernel) {
+  const int directions = sweep_directions(kernel.batch);
+  sweep_jumps<kBest>(kernel.batch, blockIdx.x / directions, blockIdx.x % directions, kernel.costs,
+                     Block{int(threadIdx.x), int(blockDim.x)});
+}
+
+}  // namespace wrnnt

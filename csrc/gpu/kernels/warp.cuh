@@ -1,0 +1,44 @@
+// What threads share and how they walk. A "warp" here is always 32 lanes: every shuffle names that
+// width, so a 64-lane AMD wavefront acts as two independent warps.
+#pragma once
+
+#include "lattice/job.h"
+#include "numeric/weight.h"
+
+namespace wrnnt {
+
+// All 32 lanes must call it together. `source` is taken modulo 32.
+template <typename T>
+WRNNT_INLINE T shuffle(T value, int source) {
+#ifdef WRNNT_CUDA
+  return __shfl_sync(0xffffffffu, value, source & (kWarp - 1), kWarp);
+#else
+  return __shfl(value, source & (kWarp - 1), kWarp);
+#endif
+}
+
+template <typename Real>
+WRNNT_INLINE Weight<Real> shuffle(Weight<Real> weight, int source) {
+  return {shuffle(weight.mantissa, source), shuffle(weight.exponent, source)};
+}
+
+// The shuffle tells the compiler that all lanes agree, so that branches on the result need no
+// handling of divergence. All 32 lanes must call it together.
+WRNNT_INLINE int warp_in_block() { return shuffle(int(threadIdx.x / kWarp), 0); }
+
+// A position in a run of rows, kept as row and column so that moving on needs no division.
+struct Cursor {
+  unsigned row;
+  unsigned column;
+
+  WRNNT_INLINE void advance(Cursor stride, unsigned columns) {
+    row += stride.row;
+    column += stride.column;
+    if (column >= columns) {
+      column -= columns;
+      ++row;
+    }
+  }
+};
+
+}  // namespace wrnnt

@@ -1,0 +1,129 @@
+// A batch as the stages see it: the caller's problem, and the arrays that abi/describe.h has laid
+// out in the caller's memory.
+#pragma once
+
+#include "abi/warp_rnnt.h"
+#include "lattice/lattice.h"
+#include "numeric/softmax.h"
+
+namespace wrnnt {
+
+struct alignas(16) Utterance {
+  int first_cell;
+  int first_label;
+  int frames;  // 0 if its lengths or its boundary are bad
+  int labels;
+  Total total;
+  Lattice lattice;
+  int first_live_cell;  // its first_cell in the compact layout
+  // Where a region begins in the padded grid. Its frames and positions count from there.
+  int begin_frame;
+  int begin_position;
+  int invalid;        // raised before the sweep, by bad indices or scores: the cost is NaN
+  int beta_overflow;  // only the gradient is NaN
+};
+
+constexpr int kNoLabel = -1;
+
+// The first and last frame that may emit a label.
+struct Window {
+  int first;
+  int last;
+};
+
+// One length of arc in lattice/jumps.h.
+struct Jump {
+  int duration;
+  int column;  // of its score
+};
+
+// All that is known before any score is read. Its arrays are copies, checked by wrnnt_prepare. The
+// stages trust only these, so bad input, or input that changes later, touches no stray memory.
+struct Plan {
+  wrnnt_options options;
+  wrnnt_layout layout;
+  wrnnt_scores scores;
+  int topology;
+  Order order;
+  int jump_count;
+  int width;  // cells to a frame, unless compact
+  int cells;  // padding included
+  int slots;
+
+  Utterance* utterances;
+  Jump* jumps;
+  int* labels;  // kNoLabel for a bad one
+  Window* windows;
+  int* band_starts;  // the first position of each frame's band
+};
+
+template <typename Real>
+struct SumGradient;  // losses/simple.h
+
+// Arrays that a problem does not need are null.
+template <typename Real>
+struct Batch : Plan {
+  // One for each slot.
+  Arcs<Real>* arcs;
+  Weight<Real>* alpha;
+  WeightPair<Real>* beta;
+  Weight<Real>* beta_totals;   // for jumps
+  Weight<Real>* jump_weights;  // `slots` of them for each jump
+  // One for each cell.
+  RowSum<Real>* sums;
+  Arcs<Real>* region_arcs;  // before losses/placement.h moves them to their slots
+  // For losses/simple.h.
+  Real* centred;
+  SumGradient<Real>* sum_gradients;
+  Occupancy<Real>* arc_gradients;
+};
+
+WRNNT_INLINE bool is_compact(const Plan& plan) { return plan.layout.kind == WRNNT_COMPACT; }
+WRNNT_INLINE bool has_regions(const Plan& plan) { return plan.layout.kind == WRNNT_REGIONS; }
+WRNNT_INLINE bool from_logits(const Plan& plan) {
+  return plan.scores.normalization != WRNNT_LOG_PROBS;
+}
+WRNNT_INLINE bool is_hat(const Plan& plan) { return plan.scores.normalization == WRNNT_HAT; }
+WRNNT_INLINE bool label_takes_frame(const Plan& plan) {
+  return plan.topology == WRNNT_MODIFIED || plan.topology == WRNNT_CONSTRAINED;
+}
+
+// A sweep for a gradient finds alpha and beta side by side.
+WRNNT_INLINE int sweep_directions(const Plan& plan) {
+  return plan.options.goal == WRNNT_GRADIENT ? 2 : 1;
+}
+
+WRNNT_INLINE bool gradient_is_nan(const Utterance& utterance) {
+  const double inverse = utterance.total.inverse_mantissa;
+  return utterance.beta_overflow || inverse != inverse;
+}
+
+// Records the weight of all of an utterance's paths, and returns its cost.
+template <typename Real>
+WRNNT_INLINE Real record_total(const Plan& plan, int n, Weight<Real> paths, bool failed) {
+  Utterance& utterance = plan.utterances[n];
+  if (failed) {
+    utterance.total = {not_a_number<double>(), 0, 0};
+    return not_a_number<Real>();
+  }
+  if (paths.exponent == kAbsent) {
+    utterance.total = {0, 0, 0};
+    return plan.options.zero_infinity ? 0 : infinity<Real>();
+  }
+  const double cost = 0 - to_log(paths);
+  // A well-fitted utterance has a gradient as small as its cost, so the threshold shrinks with the
+  // part of the cost that can be neither rounding error nor sigma.
+  const double idle =
+      power_of_two<double>(-Format<Real>::kFraction) + greater(plan.options.sigma, 0.0);
+  const double misfit = clamped(cost - steps(utterance.lattice) * idle, 0.0, 1.0);
+  utterance.total = {1.0 / paths.mantissa, paths.exponent,
+                     float(plan.options.negligible * misfit / utterance.lattice.width)};
+  return Real(cost);
+}
+
+template <typename Real>
+WRNNT_INLINE Real incoming_for(const wrnnt_incoming& incoming, int n) {
+  return static_cast<const Real*>(incoming.data)[n * incoming.stride];
+}
+
+}  // namespace wrnnt

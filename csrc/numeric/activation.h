@@ -1,0 +1,126 @@
+// The joint network's elementwise part, on eight columns at a time: activation and dropout.
+#pragma once
+
+#include "abi/warp_rnnt.h"
+#include "numeric/storage.h"
+
+namespace wrnnt {
+
+constexpr int kOctet = 8;  // columns that are loaded and stored together
+
+template <typename Stored>
+using Octet = Packet<Stored, kOctet>;
+
+#define WRNNT_EACH_COLUMN(i) WRNNT_UNROLL for (int i = 0; i < kOctet; ++i)
+
+template <typename Real>
+WRNNT_INLINE Real sigmoid(Real x) {
+  return reciprocal(1 + exponential(lesser(Real(87), -x)));
+}
+
+// As precise as `Stored` needs. Near 0, where the subtraction cancels, a series takes over.
+template <typename Stored>
+WRNNT_INLINE RealOf<Stored> hyperbolic_tangent(RealOf<Stored> x) {
+  using Real = RealOf<Stored>;
+  const Real square = x * x, far = 2 * sigmoid(2 * x) - 1;
+  if (sizeof(Stored) == 2) return square < Real(1.0 / 4096) ? x : far;
+  Real series = square * Real(62.0 / 2835) - Real(17.0 / 315);
+  series = series * square + Real(2.0 / 15);
+  series = series * square - Real(1.0 / 3);
+  return square < Real(sizeof(Stored) == 4 ? 1.0 / 16 : 1.0 / 1024) ? x + x * square * series : far;
+}
+
+// The standard normal's distribution function and density, of which GELU is made.
+template <typename Real>
+struct Normal {
+  Real below;
+  Real density;
+};
+
+constexpr double kRootHalf = 0.707106781186547524401;
+constexpr double kNormalPeak = 0.398942280401432677940;
+
+WRNNT_INLINE Normal<double> normal(double x) {
+  return {0.5 * complementary_error(-x * kRootHalf), kNormalPeak * exponential(-0.5 * x * x)};
+}
+
+// Abramowitz and Stegun's 26.2.17, which is within 7.5e-8 and has no branch.
+WRNNT_INLINE Normal<float> normal(float x) {
+  const float density = float(kNormalPeak) * exponential(-0.5f * x * x);
+  const float t = reciprocal(1 + 0.2316419f * greater(x, -x));
+  float tail = t * 1.330274429f - 1.821255978f;
+  tail = tail * t + 1.781477937f;
+  tail = tail * t - 0.356563782f;
+  tail = (tail * t + 0.319381530f) * t * density;
+  return {x < 0 ? tail : 1 - tail, density};
+}
+
+constexpr double kLeak = 0.01;  // torch's default for leaky_relu
+
+template <typename Stored>
+WRNNT_INLINE void activate(int activation, Octet<RealOf<Stored>>& x) {
+  if (activation == WRNNT_TANH) {
+    WRNNT_EACH_COLUMN(i) x.at[i] = hyperbolic_tangent<Stored>(x.at[i]);
+  } else if (activation == WRNNT_SIGMOID) {
+    WRNNT_EACH_COLUMN(i) x.at[i] = sigmoid(x.at[i]);
+  } else if (activation == WRNNT_RELU) {
+    WRNNT_EACH_COLUMN(i) x.at[i] = greater(RealOf<Stored>(0), x.at[i]);
+  } else if (activation == WRNNT_GELU) {
+    WRNNT_EACH_COLUMN(i) x.at[i] *= normal(x.at[i]).below;
+  } else if (activation == WRNNT_SILU) {
+    WRNNT_EACH_COLUMN(i) x.at[i] *= sigmoid(x.at[i]);
+  } else if (activation == WRNNT_LEAKY_RELU) {
+    WRNNT_EACH_COLUMN(i) x.at[i] *= RealOf<Stored>(x.at[i] > 0 ? 1 : kLeak);
+  }
+}
+
+// Multiplies `gradient` by the activation's slope at `x`.
+template <typename Stored, typename Real = RealOf<Stored>>
+WRNNT_INLINE void apply_slope(int activation, const Octet<Real>& x, Octet<Real>& gradient) {
+  if (activation == WRNNT_TANH) {
+    WRNNT_EACH_COLUMN(i) {
+      const Real y = hyperbolic_tangent<Stored>(x.at[i]);
+      gradient.at[i] *= 1 - y * y;
+    }
+  } else if (activation == WRNNT_SIGMOID || activation == WRNNT_SILU) {
+    WRNNT_EACH_COLUMN(i) {
+      const Real y = sigmoid(x.at[i]);
+      gradient.at[i] *= y * (activation == WRNNT_SILU ? 1 + x.at[i] * (1 - y) : 1 - y);
+    }
+  } else if (activation == WRNNT_RELU) {
+    WRNNT_EACH_COLUMN(i) gradient.at[i] = x.at[i] <= 0 ? 0 : gradient.at[i];
+  } else if (activation == WRNNT_GELU) {
+    WRNNT_EACH_COLUMN(i) {
+      const Normal<Real> at = normal(x.at[i]);
+      gradient.at[i] *= at.below + x.at[i] * at.density;
+    }
+  } else if (activation == WRNNT_LEAKY_RELU) {
+    WRNNT_EACH_COLUMN(i) gradient.at[i] *= Real(x.at[i] > 0 ? 1 : kLeak);
+  }
+}
+
+// The mask is a function of seed, cell and column, so the backward pass can make it again.
+// The portable back end has the same function. The constants are MurmurHash3's finalizer's.
+WRNNT_INLINE unsigned scramble(unsigned x) {
+  x = (x ^ x >> 16) * 0x85ebca6bu;
+  x = (x ^ x >> 13) * 0xc2b2ae35u;
+  return x ^ x >> 16;
+}
+
+WRNNT_INLINE unsigned dropout_key(const wrnnt_joint& joint, unsigned cell) {
+  if (!joint.seed) return 0;
+  const unsigned long long seed = *joint.seed;
+  return scramble(scramble(cell ^ unsigned(seed)) + unsigned(seed >> 32));
+}
+
+template <typename Real>
+WRNNT_INLINE void drop(const wrnnt_joint& joint, unsigned key, unsigned octet, Octet<Real>& x) {
+  if (!joint.seed) return;
+  const Real scale = Real(joint.keep_scale);
+  WRNNT_EACH_COLUMN(i) {
+    const unsigned pair = scramble(key + (octet * (kOctet / 2) + i / 2) * 0x9e3779b9u);
+    x.at[i] *= int(i % 2 ? pair >> 16 : pair & 0xffff) < joint.drop_below ? 0 : scale;
+  }
+}
+
+}  // namespace wrnnt

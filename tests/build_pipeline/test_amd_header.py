@@ -3,6 +3,7 @@
 No AMD card runs in CI, and the emulator replaces that header, so nothing else checks it.
 """
 
+import ctypes
 import re
 from collections import Counter
 
@@ -21,7 +22,6 @@ pytestmark = pytest.mark.toolchain
 
 HEADER = "gpu/kernels/amd.h"
 OURS = (CSRC / HEADER).read_bytes()
-THEIRS = b"#include <hip/hip_runtime.h>\n"
 # One kernel for each name in the header.
 USES = {
     "indices": "i[threadIdx.x] = blockIdx.x * 3 + blockDim.x * gridDim.x",
@@ -46,6 +46,15 @@ PROBES = f'#include "{HEADER}"\n' + "".join(
 TARGETS = [("gfx906", 4), ("gfx90a", 5), ("gfx1100", 4), ("gfx1201", 5)]
 
 
+@pytest.fixture(scope="module")
+def hip_header():
+    """All of HIP's device headers, as AMD's run-time compiler carries them."""
+    library = ctypes.CDLL(str(min(fetch.tool("hip").glob("lib/libhiprtc-builtins.so.*"))))
+    size = ctypes.c_uint.in_dll(library, "__hipRTC_header_size").value
+    text = (ctypes.c_char * size).in_dll(library, "__hipRTC_header").value
+    return b"#define __HIPCC_RTC__\n" + text
+
+
 @pytest.fixture
 def disassemble(tmp_path):
     """Gives each kernel's instructions and its launch bound."""
@@ -53,12 +62,7 @@ def disassemble(tmp_path):
 
     def disassemble(sources, header, target, version):
         clang = [f"{prefix}/bin/clang++", "--no-default-config", f"-mcode-object-version={version}"]
-        clang += [f"--rocm-device-lib-path={prefix}/lib/amdgcn/bitcode"]
-        if header == THEIRS:
-            clang += [f"-isystem{fetch.tool('hip')}/include", "--gcc-toolchain=/usr"]
-            header = b"#include <__clang_hip_runtime_wrapper.h>\n" + header
-            (resources,) = prefix.glob("lib/clang/*/include")
-            clang += [f"-isystem{resources}/cuda_wrappers"]
+        clang += [f"--rocm-device-lib-path={prefix}/lib/amdgcn/bitcode", "-w"]
         sources = {**sources, HEADER: header}
         (code,) = rocm.with_clang(clang, Targets((target,)), sources, run_cached).values()
         (tmp_path / "code").write_bytes(code)
@@ -75,9 +79,9 @@ def disassemble(tmp_path):
 
 
 @pytest.mark.parametrize(("target", "version"), TARGETS)
-def test_each_name_gives_the_same_instructions(disassemble, target, version):
+def test_each_name_gives_the_same_instructions(disassemble, hip_header, target, version):
     sources = {MODULE: PROBES.encode()}
-    theirs = disassemble(sources, THEIRS, target, version)
+    theirs = disassemble(sources, hip_header, target, version)
     assert len(theirs) == len(USES) and all(code for _, code in theirs.values())
     assert disassemble(sources, OURS, target, version) == theirs
 
@@ -90,13 +94,13 @@ def test_each_name_gives_the_same_instructions(disassemble, target, version):
         (b"(1, (threads))", b"(1, 1024)"),
     ],
 )
-def test_a_fault_in_the_header_shows(disassemble, right, wrong):
+def test_a_fault_in_the_header_shows(disassemble, hip_header, right, wrong):
     sources = {MODULE: PROBES.encode()}
     faulty = disassemble(sources, OURS.replace(right, wrong), "gfx1100", 4)
-    assert faulty != disassemble(sources, THEIRS, "gfx1100", 4)
+    assert faulty != disassemble(sources, hip_header, "gfx1100", 4)
 
 
-def test_the_real_kernels_have_the_same_barriers_shuffles_and_bounds(disassemble):
+def test_the_real_kernels_have_the_same_barriers_shuffles_and_bounds(disassemble, hip_header):
     def summary(header):
         found = disassemble(read_tree(CSRC), header, "gfx90a", 4)
         return {
@@ -109,4 +113,4 @@ def test_the_real_kernels_have_the_same_barriers_shuffles_and_bounds(disassemble
     assert all(
         any(counts[word] for _, counts in ours.values()) for word in ("s_barrier", "ds_bpermute")
     )
-    assert ours == summary(THEIRS)
+    assert ours == summary(hip_header)

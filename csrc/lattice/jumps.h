@@ -82,6 +82,7 @@ struct JumpSweep {
   WRNNT_INLINE Arcs<Real> landing(const JumpCell& cell, int frame) const {
     Arcs<Real> sums = no_arcs<Real>();
     for (int first = 0; first < batch.jump_count; first += kRun) {
+      Weight<Real> blanks[kRun], labels[kRun];
       WRNNT_UNROLL
       for (int k = 0; k < kRun; ++k) {
         const int jump = lesser(first + k, batch.jump_count - 1);
@@ -91,9 +92,11 @@ struct JumpSweep {
         const Weight<Real> alpha = batch.alpha[slot], weight = jump_weight(batch, jump, slot);
         const Arcs<Real> arcs = batch.arcs[slot];
         const Weight<Real> path = times(exists ? alpha : absent<Real>(), weight);
-        sums.blank = merged<false>(paired(sums.blank, times(path, arcs.blank)));
-        sums.label = merged<false>(paired(sums.label, times(path, arcs.label)));
+        blanks[k] = times(path, arcs.blank);
+        labels[k] = times(path, arcs.label);
       }
+      accumulate<false>(sums.blank, blanks);
+      accumulate<false>(sums.label, labels);
     }
     if (!label_may_take(batch, 1)) sums.label = absent<Real>();
     return sums;
@@ -142,13 +145,16 @@ struct JumpSweep {
         const Arcs<Real> arcs = batch.arcs[cell.slot()];
         Arcs<Real> beyond = no_arcs<Real>();
         for (int first = 0; first < batch.jump_count; first += kRun) {
+          Weight<Real> blanks[kRun], labels[kRun];
           WRNNT_UNROLL
           for (int k = 0; k < kRun; ++k) {
             Arcs<Real> terms = onward(batch, cell, lesser(first + k, batch.jump_count - 1));
             if (first + k >= batch.jump_count) terms = no_arcs<Real>();
-            beyond.blank = merged<kBest>(paired(beyond.blank, terms.blank));
-            beyond.label = merged<kBest>(paired(beyond.label, terms.label));
+            blanks[k] = terms.blank;
+            labels[k] = terms.label;
           }
+          accumulate<kBest>(beyond.blank, blanks);
+          accumulate<kBest>(beyond.label, labels);
         }
         const WeightPair<Real> terms = beta_terms(arcs, beyond);
         const Weight<Real> beta = total<kBest>(terms);

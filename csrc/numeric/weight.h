@@ -63,13 +63,27 @@ WRNNT_INLINE Weight<Real> normalized(Weight<Real> weight) {
 
 // Paths that meet are added up for a loss. For an alignment, kBest keeps the better.
 template <bool kBest, typename Real>
-WRNNT_INLINE Weight<Real> merged(WeightPair<Real> pair) {
-  return {kBest ? greater(pair.blank, pair.label) : pair.blank + pair.label, pair.exponent};
+WRNNT_INLINE Real meet(Real a, Real b) {
+  return kBest ? greater(a, b) : a + b;
 }
 
 template <bool kBest = false, typename Real>
 WRNNT_INLINE Weight<Real> total(WeightPair<Real> pair) {
-  return normalized(merged<kBest>(pair));
+  return normalized<Real>({meet<kBest>(pair.blank, pair.label), pair.exponent});
+}
+
+// Adds several terms to a sum, which is left unnormalized.
+template <bool kBest, typename Real, int kCount>
+WRNNT_INLINE void accumulate(Weight<Real>& sum, const Weight<Real> (&terms)[kCount]) {
+  int exponent = sum.exponent;
+  WRNNT_UNROLL
+  for (int i = 0; i < kCount; ++i) exponent = greater(exponent, terms[i].exponent);
+  sum = {sum.mantissa * power_of_two<Real>(sum.exponent - exponent), exponent};
+  WRNNT_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    const Real term = terms[i].mantissa * power_of_two<Real>(terms[i].exponent - exponent);
+    sum.mantissa = meet<kBest>(sum.mantissa, term);
+  }
 }
 
 // False for NaN too.

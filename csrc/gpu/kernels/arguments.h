@@ -20,6 +20,12 @@ static_assert(sizeof(wrnnt_indices) == 96 && sizeof(wrnnt_topology) == 520, "lay
 static_assert(sizeof(wrnnt_rows) == 40 && sizeof(wrnnt_sums) == 56, "layout");
 static_assert(sizeof(JointTile<float>) == 272 && sizeof(SimpleGrid<float>) == 352, "layout");
 
+// How many of a kernel's blocks should fit on a multiprocessor. 0 leaves that to the compiler.
+template <typename Arguments>
+struct LeastBlocks {
+  enum { kCount = 0 };
+};
+
 // Items `first` to `end` - 1 of a job.
 template <typename Job>
 struct JobKernel {

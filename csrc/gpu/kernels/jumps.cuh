@@ -6,6 +6,12 @@
 
 namespace wrnnt {
 
+// A step waits for memory once only if all its loads are in flight together, which takes registers.
+template <typename Real, bool kBest>
+struct LeastBlocks<JumpSweepKernel<Real, kBest>> {
+  enum { kCount = 1 };
+};
+
 struct Block {
   int lane;
   int size;

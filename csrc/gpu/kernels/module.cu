@@ -14,9 +14,10 @@
 
 using namespace wrnnt;
 
-#define WRNNT_KERNEL(name, ...)                                         \
-  extern "C" __global__ void __launch_bounds__((__VA_ARGS__::kThreads)) \
-      name(const __VA_ARGS__ arguments) {                               \
-    run(arguments);                                                     \
+#define WRNNT_KERNEL(name, ...)                                                    \
+  extern "C" __global__ void __launch_bounds__((__VA_ARGS__::kThreads),            \
+                                               (LeastBlocks<__VA_ARGS__>::kCount)) \
+      name(const __VA_ARGS__ arguments) {                                          \
+    run(arguments);                                                                \
   }
 #include "gpu/kernels/list.h"

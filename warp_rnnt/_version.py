@@ -2,5 +2,5 @@
 
 __version__ = "1.0.0"
 
-# Equal to WRNNT_ABI_VERSION in csrc/warp_rnnt.h.
-ABI_VERSION = 1
+# Equal to WRNNT_ABI_VERSION in csrc/abi/warp_rnnt.h.
+ABI_VERSION = 2

@@ -1,0 +1,93 @@
+"""Tensors as memory: their addresses, their streams, and copies between devices."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+from typing import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+_CHUNK_ELEMENTS = 2**22
+
+
+def _never(_: Tensor) -> bool:
+    return False
+
+
+is_negated: Callable[[Tensor], bool] = getattr(Tensor, "is_neg", _never)
+is_zero: Callable[[Tensor], bool] = getattr(Tensor, "_is_zerotensor", _never)
+
+
+def address(tensor: Tensor | None, device: torch.device, strided: bool = False) -> int | None:
+    """The only way from a tensor to native code. It refuses what that code would misread."""
+    if tensor is None:
+        return None
+    pointer = tensor.data_ptr()
+    # Without memory, the address is null plus the view's offset, and no element has over 8 bytes.
+    if pointer <= 8 * tensor.storage_offset() and tensor.numel():
+        offset = tensor.storage_offset() * tensor.element_size()
+        if pointer in (0, offset):
+            raise TypeError(
+                f"A {type(tensor).__name__} of shape {tuple(tensor.shape)} has no memory of its "
+                "own. If it is a sharded parameter, call the loss inside the forward of the "
+                "module that owns it. Otherwise pass an ordinary tensor."
+            )
+    if tensor.device != device or is_negated(tensor) or not (strided or tensor.is_contiguous()):
+        raise TypeError(
+            f"A tensor of shape {tuple(tensor.shape)} on {tensor.device} cannot be read in place "
+            f"on {device}. Pass tensor.to({str(device)!r}).contiguous().clone()."
+        )
+    return pointer
+
+
+def chunks(rows: int, columns: int) -> Iterator[slice]:
+    """Slices of rows that keep a temporary small."""
+    step = max(1, _CHUNK_ELEMENTS // max(columns, 1))
+    return (slice(first, min(first + step, rows)) for first in range(0, rows, step))
+
+
+def _public_stream(index: int) -> int:
+    return int(torch.cuda.current_stream(index).cuda_stream)
+
+
+# The private call skips making a Stream object, which takes longer than a kernel launch.
+current_stream: Callable[[int], int] = getattr(
+    torch._C, "_cuda_getCurrentRawStream", _public_stream
+)
+
+
+@functools.lru_cache(maxsize=None)
+def _cuda_driver() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work on the device is going into a CUDA graph, so that nothing may wait for it."""
+    if device.type != "cuda":
+        return False
+    if hasattr(torch.cuda, "is_current_stream_capturing"):
+        return torch.cuda.is_current_stream_capturing()
+    if not hasattr(torch.cuda, "CUDAGraph") or torch.version.cuda is None:
+        return False
+    # torch 1.10 and 1.11 can capture, but cannot tell.
+    stream, status = ctypes.c_void_p(current_stream(device.index)), ctypes.c_int(0)
+    _cuda_driver().cuStreamIsCapturing(stream, ctypes.byref(status))
+    return status.value != 0
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """The tensor's present values on `device`. A copy from the CPU does not wait for the GPU."""
+    if tensor.device == device:
+        return tensor
+    if device.type != "cuda" or tensor.device.type != "cpu":
+        return tensor.to(device)
+    # The copy runs later, so it needs a buffer that the caller cannot refill. A captured copy
+    # is the exception: each replay is meant to read the caller's own.
+    if not is_capturing(device):
+        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(
+            tensor
+        )
+    return tensor.to(device, non_blocking=True)

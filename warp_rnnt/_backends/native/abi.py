@@ -1,0 +1,148 @@
+"""csrc/abi/warp_rnnt.h in ctypes. A test compares the two."""
+
+from __future__ import annotations
+
+import ctypes
+from ctypes import POINTER, Structure, c_char_p, c_double, c_int, c_longlong, c_void_p
+from typing import Any
+
+import torch
+
+from ..problem import MAX_JUMPS, Problem
+
+TOO_LARGE = -2
+DTYPES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.float64: 3}
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class CLayout(Structure):
+    _fields_ = _fields(c_int, "kind utterances frames positions band cells labels label_pitch")
+
+
+class CScores(Structure):
+    _fields_ = _fields(c_int, "source dtype normalization vocabulary blank")
+
+
+class CTopology(Structure):
+    _fields_ = (*_fields(c_int, "kind jumps"), *_fields(c_int * MAX_JUMPS, "durations columns"))
+
+
+class COptions(Structure):
+    _fields_ = (
+        *_fields(c_double, "fastemit_lambda delay_penalty sigma clamp negligible"),
+        *_fields(c_int, "goal zero_infinity allow_blank_label windows"),
+    )
+
+
+class CProblem(Structure):
+    _fields_ = (
+        ("options", COptions),
+        ("layout", CLayout),
+        ("scores", CScores),
+        ("topology", CTopology),
+    )
+
+
+class CSizes(Structure):
+    _fields_ = _fields(c_longlong, "state plan forward_scratch backward_scratch")
+
+
+class CDevice(Structure):
+    _fields_ = (*_fields(c_void_p, "stream cancel"), *_fields(c_int, "gpu threads"))
+
+
+class CCall(Structure):
+    _fields_ = (("problem", c_void_p), ("device", CDevice), *_fields(c_void_p, "state scratch"))
+
+
+class CIntegers(Structure):
+    _fields_ = (("data", c_void_p), ("bytes", c_int))
+
+
+class CIndices(Structure):
+    _fields_ = _fields(CIntegers, "labels frames_lengths labels_lengths windows boundary ranges")
+
+
+class CRows(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "scores cells durations"),
+        *_fields(c_int, "first count columns"),
+    )
+
+
+class CIncoming(Structure):
+    _fields_ = (("data", c_void_p), ("stride", c_longlong))
+
+
+class CSums(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "am lm unigram"),
+        *_fields(c_double, "sum_scale lm_only_scale am_only_scale"),
+        ("lm_dtype", c_int),
+    )
+
+
+class CPath(Structure):
+    _fields_ = _fields(c_void_p, "frames durations log_probs scores")
+
+
+class CJoint(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "encoder predictor seed"),
+        ("keep_scale", c_double),
+        *_fields(c_int, "drop_below activation width states_dtype"),
+    )
+
+
+class CHidden(Structure):
+    _fields_ = (*_fields(c_void_p, "units cells ranks"), *_fields(c_int, "first count"))
+
+
+# What each function's arguments point to. None is an array.
+SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "measure": (CProblem, CSizes),
+    "prepare": (CCall, CIndices, None),
+    "rows_to_arcs": (CCall, CRows),
+    "sums_to_arcs": (CCall, CSums),
+    "copy_arcs": (CCall, None, None),
+    "sweep": (CCall, None),
+    "best_path": (CCall, CPath),
+    "rows_gradient": (CCall, CRows, CIncoming, None, None),
+    "sums_gradient": (CCall, CSums, CIncoming, None, None, None),
+    "occupancies": (CCall, CIncoming, None, None),
+    "select_reachable": (CCall, None),
+    "select_occupied": (CCall, None),
+    "joint_hidden": (CCall, CJoint, CHidden),
+    "joint_scatter": (CCall, CJoint, CHidden, None, None),
+    "choose_ranges": (CCall, CIntegers, None, None, None, None),
+    "prune": (CCall, CIntegers, None, None, None, None),
+    "prune_gradient": (CCall, None, None, None),
+}
+
+
+def declare(library: ctypes.CDLL) -> dict[str, Any]:
+    """The library's functions with their types, by their names without the prefix."""
+    functions = {name: library[f"wrnnt_{name}"] for name in (*SIGNATURES, "status_text")}
+    functions["status_text"].restype = c_char_p
+    for name, targets in SIGNATURES.items():
+        functions[name].argtypes = [POINTER(target) if target else c_void_p for target in targets]
+    return functions
+
+
+def c_problem(problem: Problem) -> CProblem:
+    scores, topology = problem.scores, problem.topology
+    return CProblem(
+        problem.options,
+        problem.layout,
+        (
+            scores.source,
+            DTYPES[scores.dtype],
+            scores.normalization,
+            scores.vocabulary,
+            scores.blank,
+        ),
+        (topology.kind, len(topology.durations), topology.durations, topology.columns),
+    )

@@ -1,0 +1,184 @@
+"""The stages, each as one call of the library."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ..interface import Joint, Stages
+from ..memory import address, is_capturing, to_device
+from ..problem import ACTIVATIONS, Indices, Network, Selection, Sums
+from .abi import DTYPES, CCall, CHidden, CIncoming, CIndices, CJoint, CPath, CRows, CSums
+
+if TYPE_CHECKING:
+    from .solver import NativeSolver
+
+_CPU = torch.device("cpu")
+_ABSENT = (None, 0)
+
+
+def integers(tensor: Tensor | None, device: torch.device) -> tuple[int | None, int]:
+    """The fields of a wrnnt_integers."""
+    return _ABSENT if tensor is None else (address(tensor, device), tensor.element_size())
+
+
+class NativeStages(Stages):
+    def __init__(self, solver: NativeSolver, state: Tensor) -> None:
+        self.solver, self.device, self.state = solver, solver.device, state
+        self.call = solver.new_call(address(state, solver.device))
+        self.scratch: Tensor | None = None
+
+    def _reserve(self, size: int) -> None:
+        if size and self.scratch is None:
+            self.scratch = self.state.new_empty(size)
+            self.call.scratch = address(self.scratch, self.device)
+
+    def prepare(self, indices: Indices, check: bool) -> bool:
+        solver, device = self.solver, self.device
+        self._reserve(solver.sizes.forward_scratch)
+        devices = {tensor.device for tensor in indices if tensor is not None}
+        if solver.gpu < 0 and devices <= {_CPU}:
+            return self._prepare_on_host(self.call, indices) and check
+        if solver.on_gpu and devices == {_CPU} and not is_capturing(device):
+            # A fresh buffer, which torch keeps until the copy has run.
+            size = solver.sizes.plan
+            plan = torch.empty(size, dtype=torch.uint8, device=_CPU, pin_memory=True)
+            call = CCall(solver.c_address, (None, None, -1, 1), address(plan, _CPU))
+            bad = self._prepare_on_host(call, indices)
+            self.state[:size].copy_(plan, non_blocking=True)
+            return bad and check
+        if devices != {device}:
+            indices = Indices(*[x if x is None else to_device(x, device) for x in indices])
+        faults = (
+            self.state.new_empty(solver.problem.layout.utterances, dtype=torch.int32)
+            if check
+            else None
+        )
+        c_indices = CIndices(*[_ABSENT if x is None else integers(x, device) for x in indices])
+        solver.run("prepare", self.call, c_indices, address(faults, device))
+        # Read back now, so that the host waits for this tiny kernel and runs ahead of the rest.
+        return faults is not None and any(faults.tolist())
+
+    def _prepare_on_host(self, call: CCall, indices: Indices) -> bool:
+        faults = ctypes.create_string_buffer(4 * self.solver.problem.layout.utterances)
+        c_indices = CIndices(*[_ABSENT if x is None else integers(x, _CPU) for x in indices])
+        self.solver.run("prepare", call, c_indices, faults)
+        return bool(faults.raw.strip(b"\0"))
+
+    def rows_to_arcs(
+        self,
+        rows: Tensor,
+        durations: Tensor | None = None,
+        first: int = 0,
+        cells: Tensor | None = None,
+    ) -> None:
+        device, columns = self.device, rows.shape[-1]
+        tile = CRows(
+            address(rows, device),
+            address(cells, device),
+            address(durations, device),
+            first,
+            rows.numel() // columns,
+            columns,
+        )
+        self.solver.run("rows_to_arcs", self.call, tile)
+
+    def sums_to_arcs(self, sums: Sums) -> None:
+        arrays = [address(tensor, self.device) for tensor in (sums.am, sums.lm, sums.unigram)]
+        self.solver.run("sums_to_arcs", self.call, _c_sums(sums, *arrays))
+
+    def copy_arcs(self, px: Tensor, py: Tensor) -> None:
+        self.solver.run("copy_arcs", self.call, address(px, self.device), address(py, self.device))
+
+    def sweep(self, costs: Tensor) -> None:
+        self.solver.run("sweep", self.call, address(costs, self.device))
+        self.scratch = None
+
+    def best_path(
+        self, frames: Tensor, log_probs: Tensor, durations: Tensor, scores: Tensor
+    ) -> None:
+        arrays = [address(tensor, self.device) for tensor in (frames, durations, log_probs, scores)]
+        self.solver.run("best_path", self.call, CPath(*arrays))
+
+    def _begin_gradient(self, incoming: Tensor) -> CIncoming:
+        self._reserve(self.solver.sizes.backward_scratch)
+        return CIncoming(address(incoming, self.device, True), incoming.stride(0))
+
+    def occupancies(self, px: Tensor, py: Tensor, incoming: Tensor | None = None) -> None:
+        scales = None if incoming is None else self._begin_gradient(incoming)
+        arrays = address(px, self.device), address(py, self.device)
+        self.solver.run("occupancies", self.call, scales, *arrays)
+
+    def rows_gradient(
+        self,
+        rows: Tensor | None,
+        incoming: Tensor,
+        gradient: Tensor,
+        durations_gradient: Tensor | None = None,
+        first: int = 0,
+        cells: Tensor | None = None,
+    ) -> None:
+        device, columns = self.device, gradient.shape[-1]
+        out, durations = address(gradient, device), address(durations_gradient, device)
+        # Log-probabilities and durations are not read here, so their gradients stand in for them.
+        scores = out if rows is None or rows is gradient else address(rows, device)
+        count = gradient.numel() // columns
+        tile = CRows(scores, address(cells, device), durations, first, count, columns)
+        scales = self._begin_gradient(incoming)
+        self.solver.run("rows_gradient", self.call, tile, scales, out, durations)
+
+    def sums_gradient(
+        self, sums: Sums, incoming: Tensor, am: Tensor, lm: Tensor, unigram: Tensor | None
+    ) -> None:
+        arrays = [address(tensor, self.device) for tensor in (am, lm, unigram)]
+        scales = self._begin_gradient(incoming)
+        # The scores are not read here, so their gradients stand in for them.
+        self.solver.run("sums_gradient", self.call, _c_sums(sums, *arrays), scales, *arrays)
+
+    def select_reachable(self, selected: Tensor) -> None:
+        self.solver.run("select_reachable", self.call, address(selected, self.device))
+
+    def select_occupied(self, selected: Tensor) -> None:
+        self.solver.run("select_occupied", self.call, address(selected, self.device))
+
+    def joint(self, network: Network, selection: Selection | None) -> Joint:
+        return _NativeJoint(self, network, selection)
+
+
+def _c_sums(sums: Sums, *arrays: int | None) -> CSums:
+    scales = sums.sum_scale, sums.lm_only_scale, sums.am_only_scale
+    return CSums(*arrays, *scales, DTYPES[sums.lm.dtype])
+
+
+class _NativeJoint(Joint):
+    def __init__(self, stages: NativeStages, network: Network, selection: Selection | None) -> None:
+        self.stages, device = stages, stages.device
+        self.keep_alive = network, selection
+        dropping = network.seed is not None
+        self.c_joint = CJoint(
+            address(network.encoder, device),
+            address(network.predictor, device),
+            address(network.seed, device),
+            network.keep_scale() if dropping else 1.0,
+            network.drop_below() if dropping else 0,
+            ACTIVATIONS.index(network.activation),
+            network.encoder.shape[2],
+            DTYPES[network.encoder.dtype],
+        )
+        self.selected = [address(tensor, device) for tensor in selection or (None, None)]
+
+    def _run(self, name: str, units: Tensor, first: int, *arrays: int | None) -> None:
+        stages = self.stages
+        tile = CHidden(address(units, stages.device), *self.selected, first, units.shape[0])
+        stages.solver.run(name, stages.call, self.c_joint, tile, *arrays)
+
+    def hidden(self, units: Tensor, first: int) -> None:
+        self._run("joint_hidden", units, first)
+
+    def scatter(self, units: Tensor, first: int, encoder: Tensor, predictor: Tensor) -> None:
+        device = self.stages.device
+        arrays = address(encoder, device), address(predictor, device)
+        self._run("joint_scatter", units, first, *arrays)

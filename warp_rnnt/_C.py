@@ -9,18 +9,15 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from . import _passes
-from ._arguments import (
-    Options,
-    as_finite,
-    as_indices,
-    as_integer,
-    check_blank,
-    check_floats,
-    check_shapes,
-)
-from ._backends.batch import GATHERED, new_state, real_dtype
-from ._loss import transducer_costs
+from ._backends.problem import Indices, real_dtype
+from ._core.arguments import as_finite, as_indices, as_integer, check_blank, check_floats
+from ._core.dispatch import job_for
+from ._core.lengths import length_indices
+from ._core.loss import prepare
+from ._core.operation import NoSettings
+from ._core.options import GATHERED, Options
+from ._core.tensors import dense, readable, to_device
+from ._losses.plain import PLAIN
 
 __all__ = ["rnnt_loss", "rnnt_loss_compact", "rnnt_loss_compact_backward"]
 
@@ -31,23 +28,18 @@ def _options(blank: int, fastemit_lambda: float, compact: bool) -> Options:
         compact=compact,
         fastemit_lambda=as_finite("fastemit_lambda", fastemit_lambda),
         allow_blank_label=True,
+        names="xs ys xn yn blank",
     )
 
 
-def _indices(xs: Tensor, ys: Tensor, xn: Tensor, yn: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    check_floats("xs", xs)
-    device = xs.device
-    return as_indices("ys", ys, device), as_indices("xn", xn, device), as_indices("yn", yn, device)
-
-
-def _both_passes(
-    xs: Tensor, ys: Tensor, xn: Tensor, yn: Tensor, options: Options
-) -> tuple[Tensor, Tensor]:
-    check_shapes(xs, ys, xn, yn, options)
-    batch = _passes.describe(xs, ys, xn, yn, options, True)
-    state = new_state(batch)
-    costs = _passes.forward(xs, batch, state)
-    return costs, _passes.backward(xs, batch, state, torch.ones_like(costs))
+def _passes(xs: Tensor, indices: Indices, options: Options, both: bool) -> tuple[Tensor, Tensor]:
+    """The costs, and with `both` their gradient. Autograd is left out, so inference mode works."""
+    job = job_for(PLAIN, (xs,), indices, options, NoSettings(), both)
+    state = PLAIN.new_state(job)
+    (costs,) = PLAIN.forward(job, (xs,), indices, state, None)
+    if not both:
+        return costs, xs.new_empty((0, 2))
+    return costs, PLAIN.backward(job, (xs,), state, (), torch.ones_like(costs), (True,))[0]
 
 
 def _label_columns(ys: Tensor, xn: Tensor, yn: Tensor, blank: int) -> Tensor:
@@ -68,7 +60,8 @@ def rnnt_loss(
     """The (N,) costs of padded input, and their gradient in the shape of `xs`."""
     with torch.no_grad():
         options = _options(blank, fastemit_lambda, compact=False)
-        return _both_passes(xs, *_indices(xs, ys, xn, yn), options)
+        check_floats("xs", xs)
+        return _passes(readable(xs), length_indices(ys, xn, yn, None, options), options, True)
 
 
 def rnnt_loss_compact(
@@ -88,17 +81,18 @@ def rnnt_loss_compact(
     """
     with torch.no_grad():
         options = _options(blank, fastemit_lambda, compact=True)
-        ys, xn, yn = _indices(xs, ys, xn, yn)
-        # This pass also vouches for the lengths and labels that are used as indices below.
-        costs = transducer_costs(xs, ys, xn, yn, options)
+        check_floats("xs", xs)
+        xs, indices = readable(xs), length_indices(ys, xn, yn, None, options)
+        # This vouches for the lengths and labels that are used as indices below.
+        job = job_for(PLAIN, (xs,), indices, options, NoSettings(), False)
+        prepare(job, indices, PLAIN.new_state(job))
+        ys, xn, yn = (to_device(dense(x), xs.device) for x in indices if x is not None)
         if options.blank == GATHERED:
             blank, ys = 0, torch.ones_like(ys)
         loc = _label_columns(ys, xn, yn, blank)
-        if not required_grad:
-            return costs, xs.new_empty((0, 2)), loc
         arcs = torch.stack([xs[:, blank], xs[torch.arange(len(loc), device=xs.device), loc]], 1)
-        _, grads = _both_passes(arcs, ys, xn, yn, options._replace(blank=GATHERED, check=False))
-        return costs, grads, loc
+        gathered = options._replace(blank=GATHERED, check=False)
+        return (*_passes(arcs, Indices(ys, xn, yn), gathered, bool(required_grad)), loc)
 
 
 def rnnt_loss_compact_backward(
@@ -111,7 +105,8 @@ def rnnt_loss_compact_backward(
     check_floats("grad_costs", grad_costs)
     check_floats("grad_xs", grad_xs)
     device, width = grad_xs.device, as_integer("V", V)
-    ends, loc = as_indices("cumSum", cumSum, device).long(), as_indices("loc", loc, device).long()
+    ends = to_device(dense(as_indices("cumSum", cumSum)), device).long()
+    loc = to_device(dense(as_indices("loc", loc)), device).long()
     blank = 0 if (blank, width) == (GATHERED, 2) else as_integer("blank", blank)
     check_blank(blank, width)
     if loc.dim() != 1 or grad_xs.shape != (len(loc), 2):

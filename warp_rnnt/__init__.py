@@ -10,33 +10,47 @@ from ._version import __version__
 # Importing `typing` would cost more than the rest of this module.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from ._api.alignment import Alignment, align
+    from ._api.joint import joint_rnnt_loss
+    from ._api.joint_module import TransducerJoint
+    from ._api.legacy import RNNTLoss, RNNTLossCompact
+    from ._api.losses import multiblank_loss, rnnt_loss, tdt_loss
+    from ._api.modules import MultiblankLoss, TDTLoss, TransducerLoss
     from ._install.loader import SlowPathWarning, backend
-    from ._joint import TransducerJoint, joint_rnnt_loss
-    from ._legacy import RNNTLoss, RNNTLossCompact
-    from ._loss import rnnt_loss
-    from ._module import TransducerLoss
 
 _HOMES = {
-    "RNNTLoss": "_legacy",
-    "RNNTLossCompact": "_legacy",
+    "Alignment": "_api.alignment",
+    "MultiblankLoss": "_api.modules",
+    "RNNTLoss": "_api.legacy",
+    "RNNTLossCompact": "_api.legacy",
     "SlowPathWarning": "_install.loader",
-    "TransducerJoint": "_joint",
-    "TransducerLoss": "_module",
+    "TDTLoss": "_api.modules",
+    "TransducerJoint": "_api.joint_module",
+    "TransducerLoss": "_api.modules",
+    "align": "_api.alignment",
     "backend": "_install.loader",
-    "joint_rnnt_loss": "_joint",
-    "rnnt_loss": "_loss",
+    "joint_rnnt_loss": "_api.joint",
+    "multiblank_loss": "_api.losses",
+    "rnnt_loss": "_api.losses",
+    "tdt_loss": "_api.losses",
 }
 
 __all__ = [
+    "Alignment",
+    "MultiblankLoss",
     "RNNTLoss",
     "RNNTLossCompact",
     "SlowPathWarning",
+    "TDTLoss",
     "TransducerJoint",
     "TransducerLoss",
     "__version__",
+    "align",
     "backend",
     "joint_rnnt_loss",
+    "multiblank_loss",
     "rnnt_loss",
+    "tdt_loss",
 ]
 
 

@@ -18,33 +18,20 @@ Scores may be float16, bfloat16, float32 or float64. Results are float32, or flo
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from .._arguments import (
+from .._core.arguments import (
     as_finite,
+    as_indices,
     as_integer,
+    as_topology,
     check_reduction,
-    check_same_device,
-    check_size,
-    is_capturing,
+    reduce_costs,
 )
-from .._backends.batch import real_dtype
-from .._loss import reduce_costs
-from .._pruned.arguments import (
-    as_ranges,
-    check_positions,
-    check_scores,
-    describe_arcs,
-    describe_loss,
-    uncompiled,
-)
-from .._pruned.autograd import PathSums, PrunedRows, kernels_for
-from .._pruned.faults import boundary_fault
-from .._pruned.problem import GIVEN, LOGITS, REGULAR, SIMPLE, Occupancies, Problem
+from .._core.options import Options
+from .._losses import arcs, pruned, pruning, simple
 
 __all__ = [
     "do_rnnt_pruning",
@@ -57,19 +44,48 @@ __all__ = [
 ]
 
 
-def _sum_paths(
-    problem: Problem, reduction: str | None, return_grad: bool, *scores: Tensor, **changes: Any
-) -> Any:
+def _options(
+    termination_symbol: int,
+    rnnt_type: str,
+    delay_penalty: float,
+    return_grad: bool,
+    hat: bool = False,
+) -> Options:
+    delay_penalty = as_finite("delay_penalty", delay_penalty)
+    return Options(
+        blank=as_integer("termination_symbol", termination_symbol),
+        from_logits=True,
+        hat=bool(hat),
+        topology=as_topology("rnnt_type", rnnt_type),
+        delay_penalty=delay_penalty if delay_penalty > 0 else 0.0,
+        allow_blank_label=True,
+        occupancies=bool(return_grad),
+    )
+
+
+def _returned(results: list[Tensor], reduction: str | None) -> Any:
     check_reduction(reduction)
-    wanted: list[Occupancies] | None = [] if return_grad else None
-    differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in scores)
-    problem = problem._replace(for_gradient=differentiable or bool(return_grad), **changes)
-    result = PathSums.apply(problem, wanted, *scores)  # type: ignore[no-untyped-call]
-    result = reduce_costs(result, reduction)
-    return result if wanted is None else (result, wanted[0])
+    loss = reduce_costs(results[0], reduction)
+    return loss if len(results) == 1 else (loss, (results[1], results[2]))
 
 
-@uncompiled
+def _pruned_loss(
+    logits: Tensor,
+    symbols: Tensor,
+    ranges: Tensor,
+    termination_symbol: int,
+    boundary: Tensor | None,
+    rnnt_type: str,
+    delay_penalty: float,
+    reduction: str | None,
+    return_grad: bool,
+    hat: bool,
+) -> Any:
+    options = _options(termination_symbol, rnnt_type, delay_penalty, return_grad, hat)
+    ranges = as_indices("ranges", ranges)
+    return _returned(pruned.results(logits, symbols, ranges, boundary, options), reduction)
+
+
 def rnnt_loss(
     logits: Tensor,
     symbols: Tensor,
@@ -81,12 +97,8 @@ def rnnt_loss(
     return_grad: bool = False,
 ) -> Any:
     """The loss of a joiner's (B, T, S+1, C) logits, without pruning."""
-    check_scores("logits", logits, "(B, T, S+1, C)")
-    problem = describe_loss(
-        LOGITS, logits, symbols, None, termination_symbol, boundary, rnnt_type, delay_penalty
-    )
-    check_positions("logits", logits, 2, problem.labels)
-    return _sum_paths(problem, reduction, return_grad, logits)
+    options = _options(termination_symbol, rnnt_type, delay_penalty, return_grad)
+    return _returned(pruned.results(logits, symbols, None, boundary, options), reduction)
 
 
 def rnnt_loss_simple(
@@ -105,7 +117,6 @@ def rnnt_loss_simple(
     return rnnt_loss_smoothed(lm, am, symbols, termination_symbol, 0.0, 0.0, *tail)
 
 
-@uncompiled
 def rnnt_loss_smoothed(
     lm: Tensor,
     am: Tensor,
@@ -127,33 +138,13 @@ def rnnt_loss_smoothed(
             unigram is the mean softmax of all rows of `lm`, so unless this is 0, padded rows of
             `lm` are read too, must be finite, and get a gradient.
     """
-    lm_only_scale = as_finite("lm_only_scale", lm_only_scale)
-    am_only_scale = as_finite("am_only_scale", am_only_scale)
-    lm_shape, am_shape = check_scores("lm", lm, "(B, S+1, C)"), check_scores("am", am, "(B, T, C)")
-    if lm_shape[::2] != am_shape[::2]:
-        raise ValueError(
-            f"lm has shape {tuple(lm_shape)} and am has shape {tuple(am_shape)}, but they must be "
-            "(B, S+1, C) and (B, T, C). Project both to the vocabulary."
-        )
-    check_same_device("lm", lm, "am", am)
-    if real_dtype(lm.dtype) != real_dtype(am.dtype):
-        lm, am = lm.double(), am.double()
-    problem = describe_loss(
-        SIMPLE, am, symbols, None, termination_symbol, boundary, rnnt_type, delay_penalty
+    scales = simple.Scales(
+        as_finite("lm_only_scale", lm_only_scale), as_finite("am_only_scale", am_only_scale)
     )
-    check_positions("lm", lm, 1, problem.labels)
-    scores = [am, lm]
-    if am_only_scale != 0 and problem.utterances > 0:
-        # Widened first, so that the two parts of its gradient add up before they are rounded.
-        lm = lm.to(real_dtype(lm.dtype))
-        # A symbol that is -inf in every row would give logsumexp a NaN gradient.
-        log_probs = lm.flatten(0, 1).log_softmax(1).clamp(min=torch.finfo(lm.dtype).min)
-        scores = [am, lm, log_probs.logsumexp(0)]  # a softmax ignores the mean's divisor
-    scales = {"lm_only_scale": lm_only_scale, "am_only_scale": am_only_scale}
-    return _sum_paths(problem, reduction, return_grad, *scores, **scales)
+    options = _options(termination_symbol, rnnt_type, delay_penalty, return_grad)
+    return _returned(simple.results(lm, am, symbols, boundary, options, scales), reduction)
 
 
-@uncompiled
 def get_rnnt_prune_ranges(
     px_grad: Tensor, py_grad: Tensor, boundary: Tensor | None, s_range: int
 ) -> Tensor:
@@ -162,61 +153,24 @@ def get_rnnt_prune_ranges(
     Args:
         px_grad, py_grad: What a loss returned for return_grad=True.
         s_range: Positions to keep. It is cut to S+1, and is widened, with a warning, if a regular
-            utterance could not otherwise emit all its symbols.
+            utterance could not otherwise emit all its symbols. Under fullgraph=True that is an
+            error instead, and during graph capture such an utterance is left without a path.
 
     Returns:
         (B, T, s_range) int64 positions.
     """
-    problem = describe_arcs(("px_grad", "py_grad"), px_grad, py_grad, boundary)
-    width = as_integer("s_range", s_range)
-    if width < 1:
-        raise ValueError(f"s_range is {width}, but must be at least 1. 5 is usual.")
-    if not is_capturing(py_grad.device):
-        regions = problem.regions()
-        fault = boundary_fault(problem, regions)
-        if fault is not None:
-            raise ValueError(fault)
-        # A frame emits at most width - 1 symbols.
-        paces = (-((first - last) // (end - begin)) for first, begin, last, end in regions)
-        needed = max(paces, default=0) + 1 if problem.rnnt_type == REGULAR else 1
-        if needed > width:
-            warnings.warn(
-                f"s_range is widened from {width} to {needed}, because an utterance has too many "
-                "symbols for its frames. Raise s_range, or leave such utterances out.",
-                stacklevel=3,
-            )
-            width = needed
-    dtype = real_dtype(problem.dtype)
-    problem = problem._replace(width=min(width, problem.labels + 1), dtype=dtype)
-    if problem.utterances == 0:
-        return py_grad.new_empty((0, problem.frames, problem.width), dtype=torch.int64)
-    return kernels_for(py_grad.device).choose_ranges(problem, px_grad.to(dtype), py_grad.to(dtype))
+    return pruning.choose_ranges(px_grad, py_grad, boundary, as_integer("s_range", s_range))
 
 
-@uncompiled
 def do_rnnt_pruning(am: Tensor, lm: Tensor, ranges: Tensor) -> tuple[Tensor, Tensor]:
     """The joiner's inputs for the cells of `ranges`, from `am` (B, T, C) and `lm` (B, S+1, C).
 
     Returns:
         Two (B, T, s_range, C) tensors: an expanded view of `am`, and a copy of rows of `lm`.
     """
-    utterances, frames, _ = check_scores("am", am, "(B, T, C)")
-    count, positions, columns = check_scores("lm", lm, "(B, S+1, C)")
-    if count != utterances or positions == 0:
-        raise ValueError(
-            f"am has shape {tuple(am.shape)} and lm has shape {tuple(lm.shape)}, but they must be "
-            "(B, T, C) and (B, S+1, C)."
-        )
-    check_same_device("lm", lm, "am", am)
-    check_size("positions or columns in lm", max(positions, columns))
-    ranges = as_ranges(ranges, "am", am, 2)
-    width = ranges.shape[2]
-    problem = Problem(None, None, ranges, count, frames, positions - 1, width, columns, lm.dtype)
-    lm_pruned = PrunedRows.apply(problem, lm)  # type: ignore[no-untyped-call]
-    return am.unsqueeze(2).expand(-1, -1, width, -1), lm_pruned
+    return pruning.prune(am, lm, ranges)
 
 
-@uncompiled
 def rnnt_loss_pruned(
     logits: Tensor,
     symbols: Tensor,
@@ -232,15 +186,10 @@ def rnnt_loss_pruned(
 
     An utterance with no such path costs +inf, and has a zero gradient.
     """
-    check_scores("logits", logits, "(B, T, s_range, C)")
-    ranges = as_ranges(ranges, "logits", logits, 3)
-    problem = describe_loss(
-        LOGITS, logits, symbols, ranges, termination_symbol, boundary, rnnt_type, delay_penalty
-    )
-    return _sum_paths(problem, reduction, return_grad, logits)
+    tail = rnnt_type, delay_penalty, reduction, return_grad
+    return _pruned_loss(logits, symbols, ranges, termination_symbol, boundary, *tail, hat=False)
 
 
-@uncompiled
 def mutual_information_recursion(
     px: Tensor, py: Tensor, boundary: Tensor | None = None, return_grad: bool = False
 ) -> Any:
@@ -254,6 +203,4 @@ def mutual_information_recursion(
     Returns:
         (B,) log-weights, -inf where there is no path. A boundary may span no frames.
     """
-    problem = describe_arcs(("px", "py"), px, py, boundary)
-    scores = px.to(problem.dtype), py.to(problem.dtype)
-    return _sum_paths(problem, None, return_grad, *scores, source=GIVEN)
+    return _returned(arcs.results(px, py, boundary, bool(return_grad)), None)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 from torch import Tensor
 
-from .._arguments import Options, as_finite, as_integer, check_floats, check_reduction
-from .._loss import reduce_costs, transducer_costs
+from .._core.arguments import as_clamp, as_integer, check_floats, check_reduction, reduce_costs
+from .._core.options import Options
+from .._losses import plain
 
 __all__ = ["RNNTLoss", "rnnt_loss"]
 
@@ -50,10 +49,11 @@ def rnnt_loss(
     options = Options(
         blank=blank,
         from_logits=bool(fused_log_softmax),
-        clamp=0.0 if clamp <= 0 or clamp == math.inf else as_finite("clamp", clamp),
+        clamp=as_clamp(clamp),
         allow_blank_label=True,
+        names="logits targets logit_lengths target_lengths blank",
     )
-    costs = transducer_costs(logits, targets, logit_lengths, target_lengths, options)
+    costs = plain.costs(logits, targets, logit_lengths, target_lengths, options)
     return reduce_costs(costs, reduction)
 
 
@@ -71,6 +71,7 @@ class RNNTLoss(torch.nn.Module):
         self.blank, self.clamp = blank, clamp
         self.reduction, self.fused_log_softmax = reduction, fused_log_softmax
 
+    @torch.jit.unused
     def forward(
         self, logits: Tensor, targets: Tensor, logit_lengths: Tensor, target_lengths: Tensor
     ) -> Tensor:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._arguments import Options, as_finite, as_integer, check_reduction
-from .._loss import reduce_costs, transducer_costs
+from .._core.arguments import as_finite, as_integer, check_reduction, reduce_costs
+from .._core.options import Options
+from .._losses import plain
 
 __all__ = ["RNNTLoss", "rnnt_loss"]
 
@@ -37,8 +38,9 @@ def rnnt_loss(
         from_logits=True,
         fastemit_lambda=as_finite("fastemit_lambda", fastemit_lambda),
         allow_blank_label=True,
+        names="acts labels act_lens label_lens blank",
     )
-    costs = transducer_costs(acts, labels, act_lens, label_lens, options)
+    costs = plain.costs(acts, labels, act_lens, label_lens, options)
     return reduce_costs(costs, reduction).reshape(-1)
 
 
@@ -49,6 +51,7 @@ class RNNTLoss(torch.nn.Module):
         super().__init__()
         self.blank, self.reduction, self.fastemit_lambda = blank, reduction, fastemit_lambda
 
+    @torch.jit.unused
     def forward(self, acts: Tensor, labels: Tensor, act_lens: Tensor, label_lens: Tensor) -> Tensor:
         options = self.blank, self.reduction, self.fastemit_lambda
         return rnnt_loss(acts, labels, act_lens, label_lens, *options)

@@ -1,0 +1,36 @@
+"""Turns whatever passes for a tensor into one that a back end can read."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .._backends.memory import is_capturing, is_negated, is_zero, to_device
+
+__all__ = ["dense", "is_capturing", "readable", "refuse_distributed", "to_device"]
+
+
+def refuse_distributed(name: str, tensor: Tensor) -> None:
+    if hasattr(tensor, "to_local"):
+        raise TypeError(
+            f"{name} is a DTensor, but the loss needs all of it on one device. Pass its "
+            ".full_tensor(), or its .to_local() if each rank has its own utterances. For a "
+            "parameter under fully_shard, call the loss in the forward of the module that owns "
+            "it, as TransducerJoint does."
+        )
+
+
+def readable(tensor: Tensor) -> Tensor:
+    """The same values, in memory. The strides may be any."""
+    if type(tensor) is not Tensor:
+        refuse_distributed("A tensor or a gradient", tensor)
+        if hasattr(tensor, "trigger_wait"):  # the result of a collective that may still be running
+            tensor.trigger_wait()
+            tensor = tensor.elem  # type: ignore[attr-defined]
+    if is_zero(tensor):
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return tensor.resolve_neg() if is_negated(tensor) else tensor
+
+
+def dense(tensor: Tensor) -> Tensor:
+    return readable(tensor).contiguous()

@@ -1,0 +1,157 @@
+"""The joint's output layer on a tile of cells: its matrix products and their memory."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Iterator, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..._backends.memory import address, chunks
+from ..._core.tensors import readable
+
+# Widths are padded to this, for 16-byte packets and for BLAS's fast kernels.
+_MULTIPLE = 8
+# A GPU needs large tiles to hide its launches; a CPU does better with tiles near its cache.
+_CPU_BUDGET, _GPU_BUDGET = 16 << 20, 384 << 20
+# The most elements of a float32 product that exist beside the sum that they are added to.
+_PRODUCT_ELEMENTS = 2**23
+
+
+def _rounded_up(size: int) -> int:
+    return (size + _MULTIPLE - 1) // _MULTIPLE * _MULTIPLE
+
+
+def tile_rows(weight: Tensor, dtype: torch.dtype, memory_budget: int) -> int:
+    """How many cells' hidden units and logits fit the budget. 0 is the default budget."""
+    outputs, width = weight.shape
+    row_bytes = (_rounded_up(outputs) + _rounded_up(width)) * (torch.finfo(dtype).bits // 8)
+    if not memory_budget:
+        return max((_CPU_BUDGET if weight.device.type == "cpu" else _GPU_BUDGET) // row_bytes, 1)
+    if memory_budget < row_bytes:
+        raise ValueError(
+            f"memory_budget is {memory_budget} bytes, but one cell takes {row_bytes}. "
+            "It is in bytes: 256 MiB is 256 * 2**20."
+        )
+    return memory_budget // row_bytes
+
+
+def padded(tensor: Tensor, dtype: torch.dtype, axes: int = 1, value: float = 0.0) -> Tensor:
+    """Contiguous and aligned, with its last `axes` axes padded to whole packets."""
+    tensor = readable(tensor)
+    if tensor.dtype != dtype:
+        tensor = tensor.to(dtype)
+    margins = [0, -tensor.shape[-1] % _MULTIPLE, 0, -tensor.shape[0] % _MULTIPLE][: 2 * axes]
+    tensor = (pad(tensor, margins, value=value) if any(margins) else tensor).contiguous()
+    return tensor.clone() if (address(tensor, tensor.device) or 0) % 16 else tensor
+
+
+class Layer(NamedTuple):
+    """Padded so that the added logits are -inf."""
+
+    weight: Tensor
+    bias: Tensor
+
+    def tiles(self, count: int, most_rows: int) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Each tile's first row, and space for its hidden layer and logits."""
+        if count == 0:
+            return
+        rows = math.ceil(count / math.ceil(count / most_rows))
+        outputs, width = self.weight.shape
+        hidden, logits = (
+            self.weight.new_empty((rows, width)),
+            self.weight.new_empty((rows, outputs)),
+        )
+        for first in range(0, count, rows):
+            if count - first < rows:
+                hidden, logits = hidden[: count - first], logits[: count - first]
+            yield first, hidden, logits
+
+    def forward(self, hidden: Tensor, logits: Tensor) -> None:
+        transposed = self.weight.t()
+        if not _widens(hidden):
+            torch.addmm(self.bias, hidden, transposed, out=logits)
+            return
+        for part in chunks(*logits.shape):
+            torch.addmm(self.bias, hidden[part], transposed, out=logits[part])
+
+    def backward(self, gradient: Tensor, hidden: Tensor) -> None:
+        """Overwrite `hidden` with its gradient, given that of the logits."""
+        if not _widens(hidden):
+            torch.mm(gradient, self.weight, out=hidden)
+            return
+        for part in chunks(*hidden.shape):
+            torch.mm(gradient[part], self.weight, out=hidden[part])
+
+
+def padded_layer(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Layer:
+    weight_copy = padded(weight, dtype, axes=2)
+    bias = weight_copy.new_zeros(weight.shape[0]) if bias is None else bias
+    return Layer(weight_copy, padded(bias, dtype, value=-math.inf))
+
+
+def _widens(tile: Tensor) -> bool:
+    """Whether torch makes float32 copies to work on this tile, so that it must go in parts."""
+    return tile.element_size() == 2 and tile.device.type == "cpu"
+
+
+@functools.lru_cache(maxsize=None)
+def _has_wide_products(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether this torch and BLAS can give the product of half matrices in float32."""
+    square = torch.zeros(_MULTIPLE, _MULTIPLE, dtype=dtype, device=device)
+    try:
+        torch.mm(square, square, out_dtype=torch.float32)
+    except (TypeError, RuntimeError):
+        return False
+    return True
+
+
+def _half_product(left: Tensor, right: Tensor) -> Tensor:
+    if _has_wide_products(left.device, left.dtype):
+        return torch.mm(left, right, out_dtype=torch.float32)
+    # With `out`, an autocast region around the backward pass cannot change the dtype.
+    return torch.mm(left, right, out=left.new_empty((left.shape[0], right.shape[1]))).float()
+
+
+def add_weight_gradient(
+    total: Tensor | None, gradient: Tensor, hidden: Tensor, shape: torch.Size, real: torch.dtype
+) -> Tensor:
+    """Add a tile's part to `total`, which has the weight's own shape, and is None at first."""
+    outputs, width = shape
+    if hidden.dtype == real:
+        if shape != (gradient.shape[1], hidden.shape[1]):
+            gradient, hidden = gradient[:, :outputs], hidden[:, :width]
+        if total is None:
+            return torch.mm(gradient.t(), hidden, out=hidden.new_empty(shape))
+        return total.addmm_(gradient.t(), hidden)
+    step = _rounded_up(_PRODUCT_ELEMENTS // hidden.shape[1] + 1)
+    if total is None and outputs <= step and not _widens(hidden):
+        return _half_product(gradient.t(), hidden)[:outputs, :width]
+    total = hidden.new_zeros(shape, dtype=real) if total is None else total
+    if _widens(hidden):
+        for part in chunks(len(hidden), outputs + width):
+            total.addmm_(gradient[part, :outputs].t().float(), hidden[part, :width].float())
+    elif outputs <= step:
+        total += _half_product(gradient.t(), hidden)[:outputs, :width]
+    else:
+        for first in range(0, outputs, step):
+            part = slice(first, first + step)
+            total[part].add_(
+                _half_product(gradient[:, part].t(), hidden)[: outputs - first, :width]
+            )
+    return total
+
+
+def add_bias_gradient(total: Tensor | None, gradient: Tensor, real: torch.dtype) -> Tensor:
+    """Likewise, but `total` is padded."""
+    parts = (
+        [gradient[part] for part in chunks(*gradient.shape)] if _widens(gradient) else [gradient]
+    )
+    for rows in parts:
+        summed = rows.sum(0, dtype=real)
+        total = summed if total is None else total.add_(summed)
+    assert total is not None
+    return total

@@ -1,1 +1,0 @@
-"""What is behind compat.fast_rnnt: checks, autograd, and its work on each back end."""

@@ -117,3 +117,24 @@ def peak_bytes(device, work):
     events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
     changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
     return int(torch.tensor(changes).cumsum(0).max())
+
+
+def check_ops(run):
+    """Holds each of our custom ops that `run` calls to torch's opcheck."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    calls = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
+            if op.namespace == "warp_rnnt":
+                calls.append((op, arguments))
+            return op(*arguments, **(keywords or {}))
+
+    with Recorder():
+        run()
+    assert len(calls) >= 2
+    for op, arguments in calls:
+        if "backward" in op.name():
+            arguments = [x.detach() if isinstance(x, torch.Tensor) else x for x in arguments]
+        assert set(torch.library.opcheck(op, tuple(arguments)).values()) == {"SUCCESS"}

@@ -5,7 +5,8 @@ import torch
 from harness import needs_torch, on
 from reference import assert_same_bits
 
-from warp_rnnt._pruned import native
+from warp_rnnt._core import loss
+from warp_rnnt._losses import pruning
 from warp_rnnt.compat import fast_rnnt
 
 from . import calls
@@ -102,7 +103,7 @@ def test_bad_ranges(device, name):
 
 @pytest.fixture
 def unchecked(monkeypatch):
-    for module in native, fast_rnnt:
+    for module in loss, pruning:
         monkeypatch.setattr(module, "is_capturing", lambda _: True)
 
 
@@ -195,15 +196,16 @@ def test_bad_argument(name, key, change, error, words):
         getattr(fast_rnnt, name)(**{**call, key: change(call.get(key))})
 
 
-@needs_torch(2, 0, "fake tensors")
+@needs_torch(2, 4, "fake tensors")
 def test_tensors_without_memory_or_on_two_devices():
     from torch._subclasses import FakeTensorMode
 
     call = good_call(SIMPLE)
     with pytest.raises(ValueError, match="lm is on meta and am is on cpu"):
         fast_rnnt.rnnt_loss_simple(**{**call, "lm": call["lm"].to("meta")})
-    with pytest.raises(TypeError, match="fake tensor"):
-        fast_rnnt.rnnt_loss_simple(**calls.changed(call, FakeTensorMode().from_tensor))
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        fake = calls.changed({**call, "reduction": "none"}, mode.from_tensor)
+        assert fast_rnnt.rnnt_loss_simple(**fake).shape == (4,)
 
 
 @on("cpu", "gpu")

@@ -175,7 +175,7 @@ def test_bad_values_name_the_utterance(device, name, value):
         ({"bias": torch.zeros(8)}, ValueError, r"bias \(8,\)"),
         ({"predictor": torch.zeros(4, 5, 16)}, ValueError, r"\(4, 5, 16\).*\(4, 5\).*U\+1"),
         ({"encoder": torch.zeros(4, 8, 16).double()}, TypeError, "one dtype"),
-        ({"activation": "gelu"}, ValueError, "tanh"),
+        ({"activation": "elu"}, ValueError, "tanh"),
         ({"dropout": 1.5}, ValueError, "probability"),
         ({"blank": -1}, ValueError, "blank=6"),
         ({"memory_budget": 64}, ValueError, "in bytes"),

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from harness import deterministic, needs_torch, on
+from harness import check_ops, deterministic, needs_torch, on
 from reference import assert_same_bits
 from torch.utils.checkpoint import checkpoint
 
@@ -121,11 +121,7 @@ def test_inside_a_model_compiled_by_inductor(device):
 @needs_torch(2, 4, "custom ops")
 @pytest.mark.large
 def test_opcheck(device):
-    from warp_rnnt._joint.autograd import forward_op
-
-    settings = torch.float32, "tanh", 0.0, 0, 0.0, 0.0, False, 0, True, True
-    arguments = (*random_problem().to(device).with_leaves(), None, *settings)
-    assert set(torch.library.opcheck(forward_op, arguments).values()) == {"SUCCESS"}
+    check_ops(lambda: fused(random_problem(), device, memory_budget=1000))
 
 
 def rank_step(rank, folder):

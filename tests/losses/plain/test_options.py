@@ -16,7 +16,8 @@ def test_signature_extends_that_of_0_7_0():
     assert str(bare) == (
         "(log_probs, labels, frames_lengths, labels_lengths, average_frames=False, "
         "reduction='none', blank=0, gather=False, fastemit_lambda=0.0, compact=False, "
-        "*, from_logits=False, delay_penalty=0.0, zero_infinity=False, check=True)"
+        "*, from_logits=False, delay_penalty=0.0, zero_infinity=False, check=True, "
+        "topology='regular', hat=False, windows=None)"
     )
 
 

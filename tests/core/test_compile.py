@@ -4,7 +4,16 @@ import math
 
 import pytest
 import torch
-from harness import SIZES, both_inputs, both_layouts, needs_torch, on, step, uneven_weights
+from harness import (
+    SIZES,
+    both_inputs,
+    both_layouts,
+    check_ops,
+    needs_torch,
+    on,
+    step,
+    uneven_weights,
+)
 from reference import Reference, assert_same_bits, random_batch
 
 import warp_rnnt
@@ -33,23 +42,8 @@ def compile_counting():
 @pytest.mark.large
 @pytest.mark.parametrize("options", [{}, {"from_logits": True, "compact": True}], ids=str)
 def test_opcheck(device, options):
-    from torch.utils._python_dispatch import TorchDispatchMode
-
-    calls = []
-
-    class Recorder(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
-            if op.namespace == "warp_rnnt":
-                calls.append((op, arguments))
-            return op(*arguments, **(keywords or {}))
-
     batch = random_batch(SIZES, 6)
-    with Recorder():
-        step((batch.compact() if options else batch).to(device), **options)
-    (forward, forward_arguments), (backward, backward_arguments) = calls
-    torch.library.opcheck(forward, forward_arguments)
-    constants = [x.detach() if isinstance(x, torch.Tensor) else x for x in backward_arguments]
-    torch.library.opcheck(backward, tuple(constants))
+    check_ops(lambda: step((batch.compact() if options else batch).to(device), **options))
 
 
 @needs_ops

@@ -37,7 +37,7 @@ def test_signatures():
     assert defaults(warprnnt_pytorch.RNNTLoss) == options
     assert defaults(warprnnt_pytorch.RNNTLoss().forward) == tensors
 
-    expected = set(defaults(warp_rnnt.rnnt_loss)[4:]) - {("gather", False)}
+    expected = set(defaults(warp_rnnt.rnnt_loss)[4:]) - {("gather", False), ("windows", None)}
     assert set(defaults(warp_rnnt.TransducerLoss)) == expected
 
 

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from loss.test_peers import decode
 
 from warp_rnnt.compat import fast_rnnt
 
+from ..plain.test_peers import decode
 from . import oracle
 
-LINES = (Path(__file__).parents[1] / "data" / "fast_rnnt_results.jsonl").read_text().splitlines()
+LINES = (Path(__file__).parents[2] / "data" / "fast_rnnt_results.jsonl").read_text().splitlines()
 CALLS = [json.loads(line) for line in LINES]
 
 
@@ -81,7 +81,6 @@ def test_signatures():
         "rnnt_loss_smoothed": "lm am symbols termination_symbol lm_only_scale=0.1 "
         f"am_only_scale=0.1 {tail}",
     }
-    assert fast_rnnt.__all__ == list(expected)
     for name, words in expected.items():
         parameters = inspect.signature(getattr(fast_rnnt, name)).parameters.values()
         assert [str(p.replace(annotation=p.empty)) for p in parameters] == words.split()

@@ -13,7 +13,7 @@ import torch
 import warp_rnnt
 from warp_rnnt.compat import torchaudio
 
-LINES = (Path(__file__).parents[1] / "data" / "peer_results.jsonl").read_text().splitlines()
+LINES = (Path(__file__).parents[2] / "data" / "peer_results.jsonl").read_text().splitlines()
 CALLS = [json.loads(line) for line in LINES]
 FUNCTIONS = {"warp_rnnt": warp_rnnt.rnnt_loss, "torchaudio": torchaudio.rnnt_loss}
 

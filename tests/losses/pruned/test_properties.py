@@ -5,9 +5,9 @@ import torch
 from harness import DTYPES
 from hypothesis import given
 from hypothesis import strategies as st
-from loss.test_properties import restrided, seeded
 from reference import assert_same_bits
 
+from ..plain.test_properties import restrided, seeded
 from . import calls, oracle
 from .calls import PRUNED, RECURSION, SMOOTHED
 from .test_ranges import choose, coarse_occupancies

@@ -6,7 +6,7 @@ from harness import autocast, half_dtypes, on, uneven_weights
 from reference import Batch, Reference, assert_same_bits
 
 import warp_rnnt
-from warp_rnnt._backends.joint import NativeJoint
+from warp_rnnt._losses.joint import loss as joint_loss
 
 from .problem import (
     ACTIVATIONS,
@@ -125,11 +125,20 @@ def test_autocast_takes_float32_parameters(device, dtype, half_states):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_skipping_saves_work_and_stays_below_rounding(device, dtype, monkeypatch):
     require_products(device, dtype)
-    kept, select = [], NativeJoint.select
-    monkeypatch.setattr(NativeJoint, "select", lambda self: kept.append(select(self)) or kept[-1])
+    kept, select = [], joint_loss._select
+
+    def spy(*arguments, **keywords):
+        selection = select(*arguments, **keywords)
+        kept.append(selection.cells)
+        return selection
+
+    monkeypatch.setattr(joint_loss, "_select", spy)
     problem = random_problem(LONG, vocabulary=30)
     problem = problem._replace(weight=3 * problem.weight).cast(dtype)
-    skipping, whole = fused(problem, device), fused(problem, device, skip_negligible=False)
+    # A batch that fits one tile keeps its logits, and has nothing to skip.
+    skipping, whole = (
+        fused(problem, device, memory_budget=100_000, skip_negligible=x) for x in (True, False)
+    )
     assert len(kept[0]) < 0.75 * len(kept[1])
     assert_same_bits(skipping[0], whole[0])
 
@@ -157,7 +166,8 @@ def dropout_mask(problem, device, dropout):
         patch.setattr(torch, "addmm", spy)
         torch.manual_seed(5)
         warp_rnnt.joint_rnnt_loss(*ones.to(device), activation="identity", dropout=dropout)
-    return torch.cat(masks)
+    rows, live = torch.cat(masks), Batch(problem.logits(), *problem[4:]).live().flatten()
+    return rows[live] if len(rows) == len(live) else rows  # a GPU's single tile has padding
 
 
 @pytest.mark.parametrize("memory_budget", [None, 1000])

@@ -11,6 +11,7 @@ from machines.fake_machine import linux_only
 pytestmark = pytest.mark.slow
 
 # torch's own first uses, such as starting autograd's thread, are paid before the clock starts.
+# Our modules load on first use, so they count.
 TIMED = """
 import json, sys, time, torch
 logits = torch.zeros(1, 4, 3, 5, device="cuda", requires_grad=True)
@@ -18,12 +19,11 @@ rest = [torch.tensor([x], dtype=torch.int32, device="cuda") for x in ([1, 2], 4,
 (logits * 2).sum().backward()
 (logits * 2).sum().backward()
 import warp_rnnt
-loss = warp_rnnt.rnnt_loss
 times = []
 for _ in range(3):
     torch.cuda.synchronize()
     start = time.perf_counter()
-    loss(logits, *rest, from_logits=True).sum().backward()
+    warp_rnnt.rnnt_loss(logits, *rest, from_logits=True).sum().backward()
     torch.cuda.synchronize()
     times.append(1000 * (time.perf_counter() - start))
 from warp_rnnt._install import loader

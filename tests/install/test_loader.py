@@ -1,5 +1,6 @@
 """The loader and the real host library, with a stand-in driver and a torch that pretends."""
 
+import ctypes
 import json
 import os
 import shutil
@@ -248,7 +249,9 @@ def test_after_a_failed_compilation_of_ptx_comes_the_next_variant(fake, pretend)
     pretend(70, cuda="10.2").emulator_fail(LOAD, NO_PTX_COMPILER, 0, 1)
     fake.install("cu101")
     fake.install("cu102")
-    assert "cu102: the driver cannot compile its PTX" in detour("cu101")
+    message = detour("cu101")
+    assert "cu102: the driver cannot compile its PTX" in message
+    assert message.endswith("uninstall warp-rnnt-cu102.")
 
 
 @pytest.mark.parametrize(
@@ -266,7 +269,7 @@ def test_without_a_ptx_compiler_no_other_ptx_is_recommended(fake, pretend, card,
 def test_a_driver_that_lacks_a_function(fake, pretend, monkeypatch, tmp_path):
     pretend(90, cuda="12.1")
     lacking = private_copy(fake.root / DRIVER, tmp_path)
-    stand_in.ctypes.CDLL(str(lacking))
+    ctypes.CDLL(str(lacking))
     monkeypatch.setattr(runtime, "driver_name", lambda build: str(lacking))
     fake.install("cu121")
     fake.install("cu124")

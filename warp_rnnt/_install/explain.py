@@ -55,7 +55,12 @@ def detour(search: Search) -> str:
     lines = [f"warp_rnnt uses {search.loaded.variant.name}, since a better variant failed."]
     lines += [f"  {name}: {cause}" for name, cause in failures(search).items()]
     damaged = [variant for variant in search.matrix if variant.name in search.damaged]
-    return "\n".join([*lines, repair.advise_installing(damaged)] if damaged else lines)
+    if damaged:
+        lines.append(repair.advise_installing(damaged))
+    wheels = [f"warp-rnnt-{name}" for name in search.refused if name != SOURCE]
+    if wheels:
+        lines.append(f"To stop this warning, uninstall {' and '.join(wheels)}.")
+    return "\n".join(lines)
 
 
 def cause(search: Search) -> str:

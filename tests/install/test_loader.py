@@ -157,6 +157,7 @@ def test_the_name_of_the_driver(monkeypatch, system, hip, name):
     assert runtime.driver_name(Torch("2.9.1", None if hip else (12, 1), hip)) == name
 
 
+@linux_only  # the runs on other systems have no csrc/
 def test_the_statuses_are_those_of_the_header():
     header = (Path(__file__).parents[2] / "csrc/abi/gpu.h").read_text()
     for name in [

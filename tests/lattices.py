@@ -83,9 +83,8 @@ class Lattice:
             arcs += [Arc(d, 0, blanks[1] + q) for d, q in jumps if d > 0]
         # In the order that breaks ties: labels before blanks, and shorter durations first.
         self.arcs = [
-            Arc(d, step, (weights - sigma).masked_fill(weights < LOWEST, -INF))
+            Arc(min(d, frames + 1), step, (weights - sigma).masked_fill(weights < LOWEST, -INF))
             for d, step, weights in sorted(arcs, key=lambda arc: (-arc.labels, arc.frames))
-            if d <= frames
         ]
 
     def _sweep(self, combine, backward):
@@ -115,7 +114,7 @@ class Lattice:
     def occupancies(self):
         """The cost, and for each kind of arc the (T, U+1) share of all paths that take it."""
         alpha, beta = (self._sweep(lambda x: x.logsumexp(0), way) for way in (False, True))
-        cost, beta = -beta[0, 0], pad(beta, (0, 1, 0, self.frames), value=-INF)
+        cost, beta = -beta[0, 0], pad(beta, (0, 1, 0, self.frames + 1), value=-INF)
         shares = []
         for down, right, weights in self.arcs:
             ahead = beta[down : down + self.frames, right : right + self.labels + 1]
@@ -124,7 +123,9 @@ class Lattice:
         return cost, shares
 
     def best_path(self):
-        best = pad(self._sweep(lambda x: x.max(0).values, True), (0, 1, 0, self.frames), value=-INF)
+        best = pad(
+            self._sweep(lambda x: x.max(0).values, True), (0, 1, 0, self.frames + 1), value=-INF
+        )
         path, t, u = Path([], [], [], float(best[0, 0])), 0, 0
         while t < self.frames and math.isfinite(path.score):
             down, right, _ = next(

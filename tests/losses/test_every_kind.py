@@ -108,6 +108,7 @@ def test_autocast_changes_nothing(device, kind, dtype):
 
 def test_a_float16_gradient_is_scaled_before_it_is_rounded(device, kind):
     batch = batch_for(kind, [(30, 12)], 50, dtype=torch.float16)
+    batch.scores.mul_(3)
     _, gradient = run(kind, batch, device, torch.tensor([65536.0]))
     expected = reference_for(kind, batch).gradient([65536.0])
     # Rounded first, these would be 0 or have a few bits.

@@ -154,7 +154,7 @@ def _ranges_fault(layout: Layout, ranges: Tensor, regions: list[list[int]]) -> s
     return None
 
 
-def _find_fault(problem: Problem, indices: Indices, names: Names) -> str | None:
+def find_fault(problem: Problem, indices: Indices, names: Names) -> str | None:
     layout, labels = problem.layout, indices.labels
     if indices.frames_lengths is not None and indices.labels_lengths is not None:
         frames, lengths = indices.frames_lengths.tolist(), indices.labels_lengths.tolist()
@@ -174,7 +174,7 @@ def _find_fault(problem: Problem, indices: Indices, names: Names) -> str | None:
 
 def raise_fault(problem: Problem, indices: Indices, names: Names) -> NoReturn:
     raise ValueError(
-        _find_fault(problem, indices, names)
+        find_fault(problem, indices, names)
         or "Labels, lengths or ranges changed while they were being checked. Do not write to them "
         "from another thread or stream during the call."
     )

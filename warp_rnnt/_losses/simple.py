@@ -25,11 +25,15 @@ class Scales(NamedTuple):
     am_only_scale: float = 0.0
 
 
-def _sums(inputs: Inputs, scales: Scales) -> Sums:
-    am, lm, unigram = inputs
+def sum_scale(scales: Scales) -> float:
+    """The share of am + lm."""
     # Scales that add up to 1 leave exactly nothing: 1 - 0.9 - 0.1 would turn a -inf into +inf.
     rest = 1 - scales.lm_only_scale - scales.am_only_scale
-    rest = 0.0 if abs(rest) < _ROUNDING else rest
+    return 0.0 if abs(rest) < _ROUNDING else rest
+
+
+def _sums(inputs: Inputs, scales: Scales) -> Sums:
+    (am, lm, unigram), rest = inputs, sum_scale(scales)
     return Sums(dense(am), dense(lm), None if unigram is None else dense(unigram), rest, *scales)
 
 
@@ -68,6 +72,22 @@ class SimpleLoss(Loss):
 SIMPLE = register(SimpleLoss())
 
 
+def check_pair(lm: Tensor, am: Tensor) -> None:
+    lm_shape, am_shape = check_axes("lm", lm, "(B, S+1, C)"), check_axes("am", am, "(B, T, C)")
+    if lm_shape[::2] != am_shape[::2]:
+        raise ValueError(
+            f"lm has shape {tuple(lm_shape)} and am has shape {tuple(am_shape)}, but they must be "
+            "(B, S+1, C) and (B, T, C). Project both to the vocabulary."
+        )
+    check_same_device("lm", lm, "am", am)
+
+
+def log_unigram(lm: Tensor) -> Tensor:
+    # A symbol that is -inf in every row would give logsumexp a NaN gradient.
+    log_probs = lm.flatten(0, 1).log_softmax(1).clamp(min=torch.finfo(lm.dtype).min)
+    return log_probs.logsumexp(0)  # a softmax ignores the mean's divisor
+
+
 def results(
     lm: Tensor,
     am: Tensor,
@@ -76,22 +96,14 @@ def results(
     options: Options,
     scales: Scales,
 ) -> list[Tensor]:
-    lm_shape, am_shape = check_axes("lm", lm, "(B, S+1, C)"), check_axes("am", am, "(B, T, C)")
-    if lm_shape[::2] != am_shape[::2]:
-        raise ValueError(
-            f"lm has shape {tuple(lm_shape)} and am has shape {tuple(am_shape)}, but they must be "
-            "(B, S+1, C) and (B, T, C). Project both to the vocabulary."
-        )
-    check_same_device("lm", lm, "am", am)
+    check_pair(lm, am)
     if real_dtype(lm.dtype) != real_dtype(am.dtype):
         lm, am = lm.double(), am.double()
     unigram = None
-    if scales.am_only_scale != 0 and lm_shape[0] == 0:
+    if scales.am_only_scale != 0 and lm.shape[0] == 0:
         scales = Scales(scales.lm_only_scale, 0.0)  # no rows, so no unigram
     elif scales.am_only_scale != 0:
         # Widened first, so that the two parts of its gradient add up before they are rounded.
         lm = lm.to(real_dtype(lm.dtype))
-        # A symbol that is -inf in every row would give logsumexp a NaN gradient.
-        log_probs = lm.flatten(0, 1).log_softmax(1).clamp(min=torch.finfo(lm.dtype).min)
-        unigram = log_probs.logsumexp(0)  # a softmax ignores the mean's divisor
+        unigram = log_unigram(lm)
     return run(SIMPLE, (am, lm, unigram), region_indices(symbols, boundary), options, scales)

@@ -5,6 +5,6 @@ from types import ModuleType
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name not in ("fast_rnnt", "torchaudio", "warprnnt_pytorch"):
+    if name not in ("fast_rnnt", "k2", "nemo", "torchaudio", "transformers", "warprnnt_pytorch"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return importlib.import_module(f"{__name__}.{name}")

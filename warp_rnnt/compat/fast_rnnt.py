@@ -18,29 +18,45 @@ Scores may be float16, bfloat16, float32 or float64. Results are float32, or flo
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Sequence
 
+import torch
 from torch import Tensor
 
+from .._backends.problem import real_dtype
 from .._core.arguments import (
     as_finite,
     as_indices,
     as_integer,
     as_topology,
+    check_floats,
     check_reduction,
+    check_same_device,
     reduce_costs,
 )
 from .._core.options import Options
 from .._losses import arcs, pruned, pruning, simple
+from ._logprobs import (
+    get_rnnt_logprobs,
+    get_rnnt_logprobs_joint,
+    get_rnnt_logprobs_pruned,
+    get_rnnt_logprobs_smoothed,
+)
 
 __all__ = [
     "do_rnnt_pruning",
+    "get_rnnt_logprobs",
+    "get_rnnt_logprobs_joint",
+    "get_rnnt_logprobs_pruned",
+    "get_rnnt_logprobs_smoothed",
     "get_rnnt_prune_ranges",
+    "joint_mutual_information_recursion",
     "mutual_information_recursion",
     "rnnt_loss",
     "rnnt_loss_pruned",
     "rnnt_loss_simple",
     "rnnt_loss_smoothed",
+    "with_cuda",
 ]
 
 
@@ -204,3 +220,42 @@ def mutual_information_recursion(
         (B,) log-weights, -inf where there is no path. A boundary may span no frames.
     """
     return _returned(arcs.results(px, py, boundary, bool(return_grad)), None)
+
+
+def _stacked(name: str, parts: Sequence[Tensor]) -> Tensor:
+    for part in parts:
+        check_floats(f"A part of {name}", part)
+        check_same_device(f"A part of {name}", part, "the first", parts[0])
+    shapes = [tuple(part.shape) for part in parts]
+    if len(set(shapes)) != 1:
+        raise ValueError(f"{name} has shapes {shapes}, but needs one or more parts of one shape.")
+    return torch.stack([part.to(real_dtype(part.dtype)) for part in parts])
+
+
+def joint_mutual_information_recursion(
+    px: Sequence[Tensor], py: Sequence[Tensor], boundary: Tensor | None = None
+) -> Tensor:
+    """mutual_information_recursion of sum(px) and sum(py), split among their K parts.
+
+    Returns:
+        (K, B) log-weights that add up to the total. Each is its part's mean over the paths, and the
+        first also holds the paths' entropy. In the gradient, the paths' shares are constants.
+    """
+    if len(px) != len(py):
+        raise ValueError(f"px has {len(px)} parts and py has {len(py)}, but they come in pairs.")
+    stacks = _stacked("px", px), _stacked("py", py)
+    px_sum, py_sum = (stack.detach().sum(0) for stack in stacks)
+    total, shares = mutual_information_recursion(px_sum, py_sum, boundary, return_grad=True)
+    # Unused arcs may hold -inf, and padding anything.
+    symbols, blanks = (
+        (stack.masked_fill(share == 0, 0) * share).sum((2, 3))
+        for stack, share in zip(stacks, shares)
+    )
+    means = symbols + blanks
+    entropy = total - means.detach().sum(0)
+    return torch.cat([means[:1] + entropy, means[1:]])
+
+
+def with_cuda() -> bool:
+    """Whether these functions can run on a GPU, which they can wherever torch has one."""
+    return torch.cuda.is_available()

@@ -1,0 +1,106 @@
+"""patch() under Transformers' own Parakeet models, tiny and random."""
+
+import importlib
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from reference import Batch, Reference
+
+from warp_rnnt.compat import transformers as ours
+
+from .recorded import assert_close
+
+transformers = pytest.importorskip("transformers", minversion="5.17")
+
+pytestmark = pytest.mark.slow
+BLANK, PAD = 8, 2
+
+
+@pytest.fixture(autouse=True)
+def unpatch(monkeypatch):
+    for name in ("tdt", "rnnt"):
+        module = importlib.import_module(f"transformers.loss.loss_{name}")
+        monkeypatch.setattr(module, f"{name}_loss", getattr(module, f"{name}_loss"))
+
+
+def tiny_model(kind, device):
+    encoder = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    config = getattr(transformers, f"Parakeet{kind}Config")(
+        encoder_config={**encoder, "num_mel_bins": 16, "subsampling_conv_channels": 4},
+        vocab_size=BLANK + 1,
+        blank_token_id=BLANK,
+        decoder_hidden_size=8,
+    )
+    torch.manual_seed(0)
+    model = getattr(transformers, f"ParakeetFor{kind}")(config).to(device)
+    torch.nn.init.normal_(model.joint.head.weight)
+    return model
+
+
+def forward(model, pad, **options):
+    """The model's output, and the loss's gradient at the output layer's bias and weight."""
+    torch.manual_seed(1)
+    labels = torch.tensor([[1, 5, 7], [4, pad, pad]])
+    batch = {
+        "input_features": torch.randn(2, 56, 16),
+        "attention_mask": (torch.arange(56) < torch.tensor([[56], [40]])).long(),
+        "decoder_input_ids": torch.nn.functional.pad(labels, (1, 0), value=BLANK),
+        "labels": labels,
+    }
+    head = model.joint.head
+    output = model(**{name: value.to(model.device) for name, value in batch.items()}, **options)
+    return output, torch.autograd.grad(output.loss, [head.bias, head.weight])
+
+
+@pytest.mark.parametrize("options", [{}, {"sigma": 0.05, "reduction": "mean_volume"}], ids=str)
+def test_tdt_matches_the_unpatched_model(device, options):
+    model = tiny_model("TDT", device)
+    before, true_gradients = forward(model, PAD, **options)
+    ours.patch()
+    after, gradients = forward(model, PAD, **options)
+    assert transformers.loss.loss_tdt.tdt_loss is ours.tdt_loss
+    assert_close([after.loss, *gradients], [before.loss, *true_gradients])
+
+
+def test_rnnt_matches_float64_and_needs_no_torchaudio(device):
+    ours.patch()
+    output, gradients = forward(tiny_model("RNNT", device), BLANK)
+    indices = map(torch.tensor, ([[1, 5, 7], [4, 0, 0]], [7, 5], [3, 1]))
+    batch = Batch(output.logits.detach().cpu(), *indices)
+    reference = Reference(batch, from_logits=True, blank=BLANK)
+    assert_close(output.loss, reference.costs.sum().float() / 4)
+    bias_gradient = sum(reference.live_gradient(n).sum((0, 1)) for n in range(2))
+    assert_close(gradients[0], bias_gradient.float() / 4)
+
+
+@pytest.mark.parametrize(("kind", "pad"), [("TDT", PAD), ("RNNT", BLANK)])
+def test_half_precision_logits_get_no_float32_copy(kind, pad):
+    ours.patch()
+    saved = []
+
+    def keep(tensor):
+        saved.append(tensor)
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        output, _ = forward(tiny_model(kind, "cpu").eval().apply(_round_logits), pad)
+    cells = [tensor for tensor in saved if tensor.shape[:3] == output.logits.shape[:3]]
+    rows = [tensor for tensor in cells if tensor.shape[3] > BLANK]
+    assert {(tensor.dtype, tensor.data_ptr()) for tensor in rows} == {
+        (torch.bfloat16, output.logits.data_ptr())
+    }
+
+
+def _round_logits(module):
+    if hasattr(module, "head"):
+        module.register_forward_hook(lambda _, __, logits: logits.bfloat16())
+
+
+def test_the_benchmark_finds_three_equal_losses(monkeypatch, capsys):
+    script = Path(__file__).parents[2] / "benchmarks" / "parakeet.py"
+    monkeypatch.setattr(sys, "argv", [str(script), "--tiny"])
+    assert runpy.run_path(str(script))["main"]() == 0
+    assert "| fused joint |" in capsys.readouterr().out

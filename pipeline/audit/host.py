@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import lief
-from auditwheel.architecture import Architecture
-from auditwheel.libc import Libc
-from auditwheel.wheel_abi import analyze_wheel_abi
 
 from ..matrix.platforms import Platform
+from ..support.system import run
 
 _SYSTEMS = {"ELF": "linux", "PE": "windows", "MACHO": "macos"}
 _CPUS = {"X86_64": "x86_64", "ARM64": "aarch64"}
@@ -57,17 +56,12 @@ def problems(platform: Platform, library: bytes, wheel: Path, declared: set[str]
 def _linux_problems(platform: Platform, binary: lief.ELF.Binary, wheel: Path) -> Iterator[str]:
     if any(entry.tag.name in ("RPATH", "RUNPATH") for entry in binary.dynamic_entries):
         yield "Its library has an RPATH."
-    report = analyze_wheel_abi(
-        Libc.GLIBC,
-        Architecture(platform.cpu),
-        wheel,
-        frozenset(),
-        disable_isa_ext_check=False,
-        allow_graft=False,
-    )
-    promised = report.policies.get_policy_by_name(platform.tags[0])
-    if report.overall_policy.priority < promised.priority:
-        yield f"auditwheel rates it {report.overall_policy.name}, not {platform.tags[0]}."
+    # In a process of its own, since auditwheel changes the working folder of every thread.
+    report = run([sys.executable, "-m", "auditwheel", "show", "--json", wheel])
+    rating = re.search(r'"overall_tag": "(\w+)"', report)
+    glibc = rating and re.match(r"manylinux_2_(\d+)", rating[1])
+    if not glibc or int(glibc[1]) > 17:
+        yield f"auditwheel rates it {rating and rating[1]}, not {platform.tags[0]}."
 
 
 def _macos_problems(binary: lief.MachO.Binary) -> Iterator[str]:

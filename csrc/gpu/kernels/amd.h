@@ -1,6 +1,6 @@
 // The few names of CUDA's that the kernels use, for AMD GPUs, over clang's builtins and the ROCm
 // device libraries. With these, device code compiles without a ROCm installation.
-// tests/build_pipeline/test_amd_header.py compares what they compile to with HIP's own headers.
+// tests/build_pipeline/test_amd_code.py compares what they compile to with HIP's own headers.
 #pragma once
 
 #define __host__ __attribute__((host))

@@ -114,7 +114,7 @@ def tdt(*tensors, **options):
 k2, torchaudio = compat("fast_rnnt"), compat("torchaudio")
 TARGETS = "labels frames_lengths labels_lengths"
 SCORES, NETWORK = f"scores {TARGETS}", f"encoder predictor weight bias {TARGETS}"
-NONE = {"reduction": "none"}
+NONE, TILES = {"reduction": "none"}, {"memory_budget": 4000}
 
 PLAIN = [
     Call("logits", SCORES, plain),
@@ -134,7 +134,7 @@ PLAIN = [
 ]
 JOINT = [
     Call("joint", NETWORK, lambda *x, **o: joint(*x, average_frames=True, **o)),
-    Call("joint_tdt", NETWORK, lambda *x, **o: joint(*x, durations=DURATIONS, **o)),
+    Call("joint_tdt", NETWORK, lambda *x, **o: joint(*x, durations=DURATIONS, **TILES, **o)),
     Call("joint_windows", f"{NETWORK} windows", lambda *x, **o: joint(*x[:7], windows=x[7], **o)),
 ]
 PRUNED = [

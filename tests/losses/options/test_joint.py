@@ -15,6 +15,8 @@ from ..networks import JOINT_KINDS, Network, network_for
 every_kind = pytest.mark.parametrize("kind", JOINT_KINDS.values(), ids=JOINT_KINDS)
 # A few rows a tile, so that tiles end inside frames and inside utterances.
 SMALL_TILES = 2500
+# A batch that fits one tile is computed in another way.
+both_tilings = pytest.mark.parametrize("memory_budget", [None, SMALL_TILES], ids=["tile", "tiles"])
 
 
 def differentiate(costs, network):
@@ -56,7 +58,7 @@ def verify(kind, network, device, memory_budget=None, check=True, **options):
 
 @every_kind
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["float32", "float64"])
-@pytest.mark.parametrize("memory_budget", [None, SMALL_TILES])
+@both_tilings
 @pytest.mark.parametrize("check", [True, False])
 def test_values(device, kind, dtype, memory_budget, check):
     verify(kind, network_for(kind).to("cpu", dtype), device, memory_budget, check)
@@ -65,19 +67,20 @@ def test_values(device, kind, dtype, memory_budget, check):
 @every_kind
 def test_a_wider_batch_repeats_its_bits(device, kind):
     network = network_for(kind, [(40, 35), (30, 3)], 41, width=33, blank=40)
-    for pair in zip(
-        verify(kind, network, device, blank=40), fused(kind, network, device, blank=40)
-    ):
+    options = {"blank": 40, "memory_budget": 200_000}
+    for pair in zip(*(run(kind, network, device, **options) for run in (verify, fused))):
         assert_same_bits(*pair)
 
 
 @every_kind
 @half_dtypes
 @needs_torch(2, 2, "half-precision arithmetic on the CPU")
-def test_half_precision_is_as_accurate_as_a_plain_joint(device, kind, dtype):
+@both_tilings
+def test_half_precision_is_as_accurate_as_a_plain_joint(device, kind, dtype, memory_budget):
     network = network_for(kind, [(12, 5), (9, 4)], 21, width=32).to(device, dtype)
     plain = differentiate(loss(*network.batch(), **options_for(kind, network)), network)
-    for ours, theirs, true in zip(fused(kind, network, device), plain, exact(kind, network)):
+    actual = fused(kind, network, device, memory_budget=memory_budget)
+    for ours, theirs, true in zip(actual, plain, exact(kind, network)):
         assert ours.dtype == theirs.dtype
         assert error(ours, true) <= 2 * max(error(theirs, true), torch.finfo(dtype).eps / 4)
 
@@ -98,7 +101,8 @@ def test_options_combine(device, kind):
     verify(kind, network_for(kind, [*SIZES, (20, 6)]), device, SMALL_TILES)
 
 
-def test_windows_need_not_be_ordered_or_inside_the_utterance(device):
+@both_tilings
+def test_windows_need_not_be_ordered_or_inside_the_utterance(device, memory_budget):
     windows = [
         [[3, 8], [0, 5], [2, 6], [0, 0]],
         [[-4, 2], [1, 30], [8, 12], [0, 0]],
@@ -106,7 +110,7 @@ def test_windows_need_not_be_ordered_or_inside_the_utterance(device):
         [[2, 3], [-100, -100], [7, -1], [0, 0]],
     ]
     network = network_for({}, [(9, 3)] * 3 + [(9, 1)])
-    costs = verify({"windows": torch.tensor(windows)}, network, device)[0]
+    costs = verify({"windows": torch.tensor(windows)}, network, device, memory_budget)[0]
     assert torch.isinf(costs).tolist() == [False, False, True, False]
 
 
@@ -116,7 +120,7 @@ def test_windows_need_not_be_ordered_or_inside_the_utterance(device):
 def test_windows_save_the_products_of_cells_that_no_path_reaches(device):
     def products(kind):
         with torch.autograd.profiler.profile(with_flops=True) as profile, torch.no_grad():
-            warp_rnnt.joint_rnnt_loss(*network, **options_for(kind, network))
+            warp_rnnt.joint_rnnt_loss(*network, **options_for(kind, network), memory_budget=2**18)
         return sum(event.flops or 0 for event in profile.function_events if "mm" in event.name)
 
     network = network_for({}, [(200, 50)] * 2).to(device)
@@ -159,17 +163,18 @@ def test_padding_may_hold_anything(device, kind, check):
     for n, (t, u) in enumerate(SIZES):
         network.encoder[n, t:], network.predictor[n, u + 1 :] = math.nan, math.inf
         network.labels[n, u:] = -100
-    actual = fused(kind, network, device, check=check)
+    actual = fused(kind, network, device, check=check, memory_budget=SMALL_TILES)
     assert_close(clean, actual, exact(kind, clean))
     assert (actual[1][torch.isnan(network.encoder)] == 0).all()
 
 
 @every_kind
-def test_nan_spoils_its_utterance_alone(device, kind):
+@both_tilings
+def test_nan_spoils_its_utterance_alone(device, kind, memory_budget):
     network = network_for(kind)
     expected = exact(kind, network)
     network.encoder[1, 2, 3] = math.nan
-    costs, encoder, _, weight, _ = fused(kind, network, device)
+    costs, encoder, _, weight, _ = fused(kind, network, device, memory_budget=memory_budget)
     assert torch.isnan(costs).tolist() == [False, True, False, False]
     assert torch.isnan(encoder[1]).any() and torch.isnan(weight).any()
     assert error(encoder[::2], expected[1][::2]) < 1e-5
@@ -180,7 +185,17 @@ def test_a_masked_label_leaves_no_path(device, kind):
     network = network_for(kind)
     network.labels.clamp_(max=5)[1, 1] = 6
     network.bias[6] = -math.inf
-    assert verify(kind, network, device)[0][1] == math.inf
+    assert verify(kind, network, device, SMALL_TILES)[0][1] == math.inf
+
+
+@every_kind
+@both_tilings
+def test_backward_twice(device, kind, memory_budget):
+    network = network_for(kind, SIZES[:3]).to(device)
+    options = {**options_for(kind, network), "memory_budget": memory_budget, "dropout": 0.2}
+    total = 2 * warp_rnnt.joint_rnnt_loss(*network, **options).sum()
+    for pair in zip(*(torch.autograd.grad(total, network[:4], retain_graph=True) for _ in "12")):
+        assert_same_bits(*pair)
 
 
 @every_kind
@@ -197,7 +212,7 @@ def test_empty_batches_and_bad_labels(device, kind):
 @pytest.mark.slow
 def test_tdt_with_more_labels_than_a_block_has_threads(device):
     kind = JOINT_KINDS["tdt"]
-    verify(kind, network_for(kind, [(3, 1100)], 5, width=4), device)
+    verify(kind, network_for(kind, [(3, 1100)], 5, width=4), device, 100_000)
 
 
 @every_kind

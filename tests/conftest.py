@@ -16,6 +16,7 @@ MARKERS = {
 }
 NOT_QUICK = {"gpu", "large", "slow", "toolchain"}
 EMULATORS = {"cuda": "--cuda-emulator", "hip": "--hip-emulator"}
+UNUSED_KERNELS = pytest.StashKey()
 
 
 def pytest_addoption(parser):
@@ -72,11 +73,19 @@ def _sample(items, one_in):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("toolchain") and "toolchain" not in item.config.option.markexpr:
+        pytest.skip("downloads toolchains: run `nox -s tests -- -m toolchain`")
     if item.get_closest_marker("gpu"):
         import torch
 
         if not torch.cuda.is_available():
             pytest.skip(f"needs a GPU, and torch {torch.__version__} finds none")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if UNUSED_KERNELS in config.stash:
+        names = " ".join(config.stash[UNUSED_KERNELS]) or "none"
+        terminalreporter.write_line(f"Kernels that the emulator did not run: {names}")
 
 
 @pytest.fixture(params=["cpu", "portable", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -110,6 +119,7 @@ def substitute_backend(pytestconfig):
             library = library or _installed_library(torch.device("cpu"))
             driver = stand_in.attach(library, kind, pytestconfig.getoption(option))
             yield NativeBackend(library, gpu=0)
+            pytestconfig.stash[UNUSED_KERNELS] = stand_in.unused_kernels(driver)
             assert driver.emulator_launches() > 0, "no test reached the emulator"
             return
     yield library and NativeBackend(library)

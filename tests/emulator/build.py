@@ -2,14 +2,17 @@
 
 import hashlib
 import platform
+import shutil
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
-COMMON = ["-std=c++17", "-g1", "-fvisibility=hidden", "-Wno-psabi", "-fno-strict-aliasing"]
+COMMON = ["-g1", "-fvisibility=hidden", "-Wno-psabi", "-fno-strict-aliasing"]
 ADDRESS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
 THREAD = ["-fsanitize=thread"]
 # The stand-in's gpu/kernels/amd.h must be found first.
@@ -18,6 +21,14 @@ SCHEDULER = ("tests/emulator/scheduler.cpp", ["-O2", "-fcf-protection=none"])
 FACES = [(f"tests/emulator/{name}.cpp", ["-O1"]) for name in ("gpus", "cuda", "hip")]
 # The steps that the sweep takes between barriers, on each maker's GPUs.
 CHUNKS = {"cuda": 10, "hip": 8}
+NEEDS = "needs Linux, g++, and the checkout with its tools: run `nox -s tests`"
+POSSIBLE = bool(
+    sys.platform == "linux"
+    and shutil.which("g++")
+    and (ROOT / "csrc").is_dir()
+    and all(map(find_spec, ("pipeline", "filelock")))
+    and sys.version_info >= (3, 9)
+)
 SUITES = "tests/losses tests/core"
 
 
@@ -42,7 +53,8 @@ def shared_library(name, units, flags=(), compiler=NATIVE):
 
     def compile_unit(unit):
         source, own_flags = unit
-        words = [*COMMON, *own_flags, "-Icsrc", source]
+        language = ["-x", "c"] if source.endswith(".c") else ["-std=c++17"]
+        words = [*language, *COMMON, *own_flags, "-Icsrc", source]
         text = hashlib.sha256(compiler(*words, "-E", "-fno-working-directory")).hexdigest()
         inputs = (compiler.command, version, words, text)
         return cached("test-object", inputs, lambda to: compiler(*words, "-c", "-o", to / "unit.o"))
@@ -60,9 +72,9 @@ def idle_driver(name="libidle.so", compiler=NATIVE):
     return shared_library(name, [*FACES, ("tests/emulator/idle.cpp", [])], compiler=compiler)
 
 
-def driver(kind, sanitizer=(), name="libemulator.so", compiler=NATIVE, extra=()):
+def driver(kind, sanitizer=(), name="libemulator.so", compiler=NATIVE):
     """A stand-in that runs the real kernels, as they are compiled for "cuda" or "hip"."""
-    flags = [*extra, *DEVICE, "-O1", *sanitizer, f"-DWRNNT_SWEEP_CHUNK={CHUNKS[kind]}"]
+    flags = [*DEVICE, "-O1", *sanitizer, f"-DWRNNT_SWEEP_CHUNK={CHUNKS[kind]}"]
     units = [("tests/emulator/kernels.cpp", flags), SCHEDULER, *FACES]
     return shared_library(name, units, sanitizer, compiler)
 

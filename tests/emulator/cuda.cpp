@@ -115,7 +115,8 @@ EXPORT int cuModuleGetFunction(Function** function, Module* module, const char* 
 
 EXPORT int cuFuncGetAttribute(int* value, int attribute, Function* function) {
   if (const int error = enter_context(__func__)) return error;
-  return function->gpu == current_gpu() ? get_function_attribute(value, attribute) : kInvalidHandle;
+  if (function->gpu != current_gpu()) return kInvalidHandle;
+  return get_function_attribute(value, attribute, *function);
 }
 
 EXPORT int cuLaunchKernel(Function* function, unsigned bx, unsigned by, unsigned bz, unsigned tx,

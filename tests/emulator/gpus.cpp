@@ -3,8 +3,6 @@
 #include <stdio.h>
 #include <string.h>
 
-#include <atomic>
-
 namespace emulator {
 namespace {
 
@@ -52,6 +50,7 @@ bool capturing, capture_spoiled;
 unsigned long long free_bytes = 16ull << 30;
 int thread_limit = 1024;
 std::atomic<int> modules, launches;
+std::atomic<Function*> latest_function;
 
 // The driver allocates for a module, and again for a kernel that it loads lazily.
 int allocate() {
@@ -107,17 +106,20 @@ int unload_module(Module* module) {
 }
 
 int get_function(Function** function, const Module& module, const char* name) {
-  const Kernel kernel = find_kernel(name);
+  int bound = 0;
+  const Kernel kernel = find_kernel(name, bound);
   if (!kernel) return kNotFound;
   if (const int error = allocate()) return error;
-  *function = new Function{module.gpu, kernel, {}};
+  *function =
+      new Function{module.gpu, kernel, bound < thread_limit ? bound : thread_limit, {}, 0, nullptr};
   snprintf((*function)->name, sizeof Function::name, "%s", name);
+  (*function)->earlier = latest_function.exchange(*function);
   return 0;
 }
 
-int get_function_attribute(int* value, int attribute) {
+int get_function_attribute(int* value, int attribute, const Function& function) {
   if (attribute != 0) return kInvalidValue;
-  *value = thread_limit;
+  *value = function.max_threads;
   return 0;
 }
 
@@ -127,11 +129,12 @@ int launch(int gpu, const Launch& call, int lanes) {
   const bool flat = call.blocks[1] * call.blocks[2] * call.threads[1] * call.threads[2] == 1;
   if (!flat || call.shared_bytes || call.extra || !call.arguments) return kInvalidValue;
   if (blocks == 0 || blocks > 0x7fffffff || threads == 0 || threads > 1024) return kInvalidValue;
-  if (int(threads) > thread_limit) return kOutOfResources;
+  if (int(threads) > call.function->max_threads) return kOutOfResources;
   last_launch.gpu = gpu;
   last_launch.stream = call.stream;
   strcpy(last_launch.kernel, call.function->name);
   ++launches;
+  ++call.function->launches;
   run(call.function->kernel, call.arguments[0], blocks, threads, lanes);
   return 0;
 }
@@ -145,6 +148,7 @@ EXPORT void emulator_fail(const char* call, int error, int after, int times) {
 }
 
 EXPORT void emulator_set_free_mebibytes(int count) { free_bytes = (1ull << 20) * count; }
+// For kernels that are loaded from now on, as on a chip with few registers.
 EXPORT void emulator_limit_threads(int count) { thread_limit = count; }
 EXPORT Stream* emulator_new_stream(int gpu) { return new Stream{gpu}; }
 
@@ -155,6 +159,13 @@ EXPORT int emulator_capture_mode() { return capture_mode; }
 
 EXPORT int emulator_modules() { return modules; }
 EXPORT int emulator_launches() { return launches; }
+// The names of the loaded kernels that have not been launched, one by one, and then null.
+EXPORT const char* emulator_unused_kernel(int index) {
+  for (const Function* function = latest_function; function; function = function->earlier) {
+    if (function->launches == 0 && index-- == 0) return function->name;
+  }
+  return nullptr;
+}
 // Of the calling thread.
 EXPORT int emulator_last_gpu() { return last_launch.gpu; }
 EXPORT Stream* emulator_last_stream() { return last_launch.stream; }

@@ -1,6 +1,8 @@
 // The emulated GPUs, behind both the stand-in CUDA driver and the stand-in HIP runtime.
 #pragma once
 
+#include <atomic>
+
 #include "scheduler.h"
 
 #ifdef _WIN32
@@ -34,7 +36,10 @@ struct Module {
 struct Function {
   int gpu;
   Kernel kernel;
+  int max_threads;
   char name[96];
+  std::atomic<int> launches;
+  Function* earlier;
 };
 struct Stream {
   int gpu;
@@ -59,7 +64,7 @@ int exchange_capture_mode(int* mode);
 int load_module(int gpu, Module** module);
 int unload_module(Module* module);
 int get_function(Function** function, const Module& module, const char* name);
-int get_function_attribute(int* value, int attribute);
+int get_function_attribute(int* value, int attribute, const Function& function);
 int launch(int gpu, const Launch& launch, int lanes);
 
 }  // namespace emulator

@@ -79,8 +79,8 @@ EXPORT int hipModuleGetFunction(Function** function, Module* module, const char*
   return call(__func__, [&] { return get_function(function, *module, name); });
 }
 
-EXPORT int hipFuncGetAttribute(int* value, int attribute, Function*) {
-  return call(__func__, [&] { return get_function_attribute(value, attribute); });
+EXPORT int hipFuncGetAttribute(int* value, int attribute, Function* function) {
+  return call(__func__, [&] { return get_function_attribute(value, attribute, *function); });
 }
 
 EXPORT int hipModuleLaunchKernel(Function* function, unsigned bx, unsigned by, unsigned bz,

@@ -2,7 +2,8 @@
 // not wait for the kernels to compile. Every kernel exists, and does nothing.
 #include "scheduler.h"
 
-emulator::Kernel emulator::find_kernel(const char*) {
+emulator::Kernel emulator::find_kernel(const char*, int& max_threads) {
+  max_threads = 1024;
   return [](const void*) {};
 }
 

@@ -1,6 +1,7 @@
 """Drives the stand-in driver, and the launcher's side of it. It needs neither torch nor g++."""
 
 import ctypes
+import itertools
 import os
 import struct
 
@@ -17,8 +18,13 @@ def open_driver(path):
     """Loads a stand-in. Its emulator_* functions, which tests use, are in gpus.cpp."""
     driver = ctypes.CDLL(os.path.abspath(path))
     driver.emulator_new_stream.restype = driver.emulator_last_stream.restype = ctypes.c_void_p
-    driver.emulator_last_kernel.restype = ctypes.c_char_p
+    driver.emulator_last_kernel.restype = driver.emulator_unused_kernel.restype = ctypes.c_char_p
     return driver
+
+
+def unused_kernels(driver):
+    names = map(driver.emulator_unused_kernel, itertools.count())
+    return sorted(name.decode() for name in itertools.takewhile(bool, names))
 
 
 def _with_message(function, *arguments):

@@ -5,7 +5,6 @@ The emulator checks the kernels' logic, barriers and addresses. It is not AMD or
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 
@@ -13,11 +12,7 @@ import pytest
 
 from . import build
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not shutil.which("g++"), reason="needs g++ and its sanitizers"),
-    pytest.mark.skipif(not (build.ROOT / "csrc").is_dir(), reason="needs the C++ source"),
-]
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not build.POSSIBLE, reason=build.NEEDS)]
 
 
 def python(*arguments, **variables):

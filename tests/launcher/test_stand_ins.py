@@ -14,7 +14,7 @@ from emulator.stand_in import IMAGES, PTX
 from . import launcher
 from .launcher import Status
 
-pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+pytestmark = pytest.mark.skipif(not build.POSSIBLE, reason=build.NEEDS)
 LOAD = {"cuda": "cuModuleLoadDataEx", "hip": "hipModuleLoadData"}
 GET = {"cuda": "cuModuleGetFunction", "hip": "hipModuleGetFunction"}
 LAUNCH = {"cuda": "cuLaunchKernel", "hip": "hipModuleLaunchKernel"}

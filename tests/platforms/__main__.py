@@ -48,7 +48,7 @@ def stand_in_options(run, env):
         driver = windows_library(lambda cc: build.driver("cuda", name="nvcuda.dll", compiler=cc))
         return [f"--cuda-emulator=Z:{driver}"]
     if run == "windows-commands":
-        units = [("tests/machines/fake_driver.c", ["-x", "c", "-w"])]
+        units = [("tests/machines/fake_driver.c", [])]
         fake = windows_library(lambda cc: build.shared_library("fake.dll", units, compiler=cc))
         idle = windows_library(lambda cc: build.idle_driver("idle.dll", cc))
         env.update(WARP_RNNT_TEST_FAKE_DRIVER=f"Z:{fake}", WARP_RNNT_TEST_IDLE_DRIVER=f"Z:{idle}")

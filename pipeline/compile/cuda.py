@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -40,18 +41,23 @@ def device_code(variant: Variant, sources: Files) -> dict[str, bytes]:
 
     def image(target: str) -> tuple[str, bytes]:
         output = _file_of(target)
-        if target in variant.targets.ptx or not assembler:
+        if not assembler:
             return output, nvrtc(target)
-        inputs = {PTX: nvrtc(shared_ptx(target, variant.can_build))}
-        command = (str(assembler), f"-arch={target}", PTX, "-o", output)
-        return output, run_cached(Step(variant.name, command, inputs, output, env))
+        chip = target.replace("compute_", "sm_")
+        ptx = nvrtc(shared_ptx(chip, variant.can_build))
+        if target != chip:  # PTX for one chip is also PTX for any later one
+            return output, re.sub(rb"(?m)^\.target \w+", f".target {chip}".encode(), ptx)
+        command = (str(assembler), f"-arch={chip}", PTX, "-o", output)
+        return output, run_cached(Step(variant.name, command, {PTX: ptx}, output, env))
 
     if variant.ptx_only:
         return {PTX: nvrtc(variant.targets.ptx[0])}
     targets = variant.targets.machine + variant.targets.ptx
     images = dict(in_parallel(image, targets))
     packer = prefix if (prefix / "bin/fatbinary").exists() else tool("fatbinary")
-    command = (f"{packer}/bin/fatbinary", "-64", f"--create={FATBIN}", *map(_image_flag, targets))
+    # Compressed, it is a third as much to read and check on a first call.
+    flags = ("-64", "-compress-all", f"--create={FATBIN}", *map(_image_flag, targets))
+    command = (f"{packer}/bin/fatbinary", *flags)
     return {FATBIN: run_cached(Step(variant.name, command, images, FATBIN, env))}
 
 

@@ -10,37 +10,59 @@ from ..support.system import in_parallel
 from ..toolchain.fetch import environment, install
 from .steps import MODULE, Files, Runner, Step, run_cached, with_headers
 
+# The pinned clang gives each of these the instructions of an older chip, so they share assembly.
+TWINS = {
+    **{f"gfx103{last}": "gfx1030" for last in range(7)},
+    **dict.fromkeys(["gfx1150", "gfx1152", "gfx1153"], "gfx1150"),
+    **dict.fromkeys(["gfx1200", "gfx1201"], "gfx1200"),
+}
 _FLAGS = (
-    *("-std=c++14", "-O3", "-I.", "-Wall", "-Wextra", "-c", "-x", "hip", "-nogpuinc"),
+    *("-std=c++14", "-O3", "-I.", "-Wall", "-Wextra", "-x", "hip", "-nogpuinc"),
     *("--cuda-device-only", "--no-gpu-bundle-output"),
     "-cuid=warp-rnnt",  # otherwise a hash of the source's absolute path
 )
 
 
-def device_code(variant: Variant, sources: Files) -> dict[str, bytes]:
+def pinned_clang(variant: Variant) -> tuple[tuple[str, ...], dict[str, str]]:
+    """The command, and the environment to run it in."""
     prefix = install(variant.recipe, variant.name)
-    clang = (
-        f"{prefix}/bin/clang++",
-        "--no-default-config",
-        f"--rocm-device-lib-path={prefix}/lib/amdgcn/bitcode",
-        f"-mcode-object-version={variant.code_object}",
-    )
-    return with_clang(
-        clang, variant.targets, sources, run_cached, variant.name, environment(prefix)
-    )
+    libraries = f"--rocm-device-lib-path={prefix}/lib/amdgcn/bitcode"
+    version = f"-mcode-object-version={variant.code_object}"
+    return (f"{prefix}/bin/clang++", "--no-default-config", version, libraries), environment(prefix)
+
+
+def device_code(variant: Variant, sources: Files) -> dict[str, bytes]:
+    clang, env = pinned_clang(variant)
+
+    def code_object(target: str) -> tuple[str, bytes]:
+        output = f"{target}.co"
+        if not (twin := TWINS.get(target)):
+            return output, run_cached(_compile(variant.name, clang, output, sources, env))
+        assembly = run_cached(_compile(variant.name, clang, f"{twin}.s", sources, env))
+        inputs = {"kernels.s": assembly.replace(twin.encode(), target.encode())}
+        machine = ("--target=amdgcn-amd-amdhsa", f"-mcpu={target}", "-Qunused-arguments")
+        command = (*clang, *machine, "kernels.s", "-o", output)
+        return output, run_cached(Step(variant.name, command, inputs, output, env))
+
+    return dict(in_parallel(code_object, variant.targets.machine))
 
 
 def with_clang(
-    clang: Sequence[str],
-    targets: Targets,
-    sources: Files,
-    run: Runner,
-    label: str = "warp-rnnt",
-    env: Mapping[str, str] | None = None,
+    clang: Sequence[str], targets: Targets, sources: Files, run: Runner
 ) -> dict[str, bytes]:
-    def code_object(target: str) -> tuple[str, bytes]:
-        output = f"{target}.co"
-        command = (*clang, *_FLAGS, f"--offload-arch={target}", MODULE, "-o", output)
-        return output, run(Step(label, command, with_headers(MODULE, sources), output, env))
+    """The same, by an installed hipcc, which compiles each target from the source."""
+    steps = [_compile("warp-rnnt", clang, f"{target}.co", sources) for target in targets.machine]
+    return dict(in_parallel(lambda step: (step.output, run(step)), steps))
 
-    return dict(in_parallel(code_object, targets.machine))
+
+def _compile(
+    label: str,
+    clang: Sequence[str],
+    output: str,
+    sources: Files,
+    env: Mapping[str, str] | None = None,
+) -> Step:
+    target, kind = output.split(".")
+    flags = (*_FLAGS, "-S" if kind == "s" else "-c", f"--offload-arch={target}")
+    command = (*clang, *flags, MODULE, "-o", output)
+    return Step(label, command, with_headers(MODULE, sources), output, env)

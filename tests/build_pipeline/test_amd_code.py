@@ -1,19 +1,24 @@
-"""csrc/gpu/kernels/amd.h compiles to what HIP's own headers compile to.
+"""AMD code is what HIP's own headers, and a compile for each chip, would give.
 
-No AMD card runs in CI, and the emulator replaces that header, so nothing else checks it.
+No AMD card runs in CI, and the emulator replaces amd.h, so nothing else checks this.
 """
 
 import ctypes
+import io
 import re
+import struct
+import subprocess
 from collections import Counter
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
+from elftools.elf.elffile import ELFFile
 
 from pipeline.compile import rocm
 from pipeline.compile.steps import MODULE, run_cached
 from pipeline.matrix.targets import Targets
 from pipeline.support.project import CSRC, kernels, read_tree
-from pipeline.support.system import run
 from pipeline.toolchain import fetch
 
 from .helpers import MATRIX
@@ -55,31 +60,24 @@ def hip_header():
     return b"#define __HIPCC_RTC__\n" + text
 
 
-@pytest.fixture
-def disassemble(tmp_path):
-    """Gives each kernel's instructions and its launch bound."""
-    prefix = fetch.install(MATRIX.variants["rocm57"].recipe, "rocm57")
-
-    def disassemble(sources, header, target, version):
-        clang = [f"{prefix}/bin/clang++", "--no-default-config", f"-mcode-object-version={version}"]
-        clang += [f"--rocm-device-lib-path={prefix}/lib/amdgcn/bitcode", "-w"]
-        sources = {**sources, HEADER: header}
-        (code,) = rocm.with_clang(clang, Targets((target,)), sources, run_cached).values()
-        (tmp_path / "code").write_bytes(code)
-        listing = run([prefix / "bin/llvm-objdump", "-d", tmp_path / "code"])
-        notes = run([prefix / "bin/llvm-readelf", "--notes", tmp_path / "code"])
-        bounds = re.findall(r"max_flat_workgroup_size: (\d+)\s+\.name: +(\w+)", notes)
-        bodies = dict(re.findall(r"(?ms)^\w+ <(\w+)>:\n(.*?)(?:^$|\Z)", listing))
-        return {
-            name: (int(bound), re.findall(r"(?m)^\s+(?!s_nop|s_code_end)(\w.*?) *//", bodies[name]))
-            for bound, name in bounds
-        }
-
-    return disassemble
+def disassemble(sources, header, target, version):
+    """Each kernel's launch bound and instructions."""
+    clang, _ = rocm.pinned_clang(replace(MATRIX.variants["rocm57"], code_object=version))
+    sources = {**sources, HEADER: header}
+    (code,) = rocm.with_clang((*clang, "-w"), Targets((target,)), sources, run_cached).values()
+    tools = Path(clang[0]).parent
+    listing = subprocess.check_output([tools / "llvm-objdump", "-d", "-"], input=code).decode()
+    notes = subprocess.check_output([tools / "llvm-readelf", "--notes", "-"], input=code).decode()
+    bounds = re.findall(r"max_flat_workgroup_size: (\d+)\s+\.name: +(\w+)", notes)
+    bodies = dict(re.findall(r"(?ms)^\w+ <(\w+)>:\n(.*?)(?:^$|\Z)", listing))
+    return {
+        name: (int(bound), re.findall(r"(?m)^\s+(\w.*?) *//", bodies[name]))
+        for bound, name in bounds
+    }
 
 
 @pytest.mark.parametrize(("target", "version"), TARGETS)
-def test_each_name_gives_the_same_instructions(disassemble, hip_header, target, version):
+def test_each_name_gives_the_same_instructions(hip_header, target, version):
     sources = {MODULE: PROBES.encode()}
     theirs = disassemble(sources, hip_header, target, version)
     assert len(theirs) == len(USES) and all(code for _, code in theirs.values())
@@ -94,13 +92,13 @@ def test_each_name_gives_the_same_instructions(disassemble, hip_header, target, 
         (b"(1, (threads))", b"(1, 1024)"),
     ],
 )
-def test_a_fault_in_the_header_shows(disassemble, hip_header, right, wrong):
+def test_a_fault_in_the_header_shows(hip_header, right, wrong):
     sources = {MODULE: PROBES.encode()}
     faulty = disassemble(sources, OURS.replace(right, wrong), "gfx1100", 4)
     assert faulty != disassemble(sources, hip_header, "gfx1100", 4)
 
 
-def test_the_real_kernels_have_the_same_barriers_shuffles_and_bounds(disassemble, hip_header):
+def test_the_real_kernels_have_the_same_barriers_shuffles_and_bounds(hip_header):
     def summary(header):
         found = disassemble(read_tree(CSRC), header, "gfx90a", 4)
         return {
@@ -114,3 +112,32 @@ def test_the_real_kernels_have_the_same_barriers_shuffles_and_bounds(disassemble
         any(counts[word] for _, counts in ours.values()) for word in ("s_barrier", "ds_bpermute")
     )
     assert ours == summary(hip_header)
+
+
+def loaded_parts(code):
+    """What the runtime reads: the chip, the metadata, the descriptors and the instructions."""
+    elf = ELFFile(io.BytesIO(code))
+    note, data, text = (elf.get_section_by_name(name) for name in (".note", ".rodata", ".text"))
+    descriptors = {}
+    for symbol in elf.get_section_by_name(".dynsym").iter_symbols():
+        if symbol.name.endswith(".kd"):
+            address = symbol["st_value"]
+            fields = struct.unpack_from("<16sq24sI12s", data.data(), address - data["sh_addr"])
+            sizes, entry, third, first, rest = fields
+            # The count of scalar registers, bits 6 to 9, is unused from gfx10 on.
+            start = address + entry - text["sh_addr"]
+            descriptors[symbol.name] = sizes, start, third, first & ~0x3C0, rest
+    assert descriptors
+    return elf["e_flags"], elf["e_ident"]["EI_ABIVERSION"], [note.data(), descriptors, text.data()]
+
+
+@pytest.mark.parametrize(
+    ("name", "target"), [("rocm57", "gfx1036"), *(("rocm70", target) for target in rocm.TWINS)]
+)
+def test_code_assembled_from_a_twins_is_the_code_compiled_for_the_chip(name, target):
+    variant = replace(MATRIX.variants[name], listed=Targets((target,)))
+    sources = {MODULE: PROBES.encode(), HEADER: OURS}
+    clang, _ = rocm.pinned_clang(variant)
+    (direct,) = rocm.with_clang(clang, variant.targets, sources, run_cached).values()
+    (shared,) = rocm.device_code(variant, sources).values()
+    assert loaded_parts(shared) == loaded_parts(direct)

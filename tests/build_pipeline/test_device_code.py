@@ -1,6 +1,7 @@
 """What the build assumes of the real kernels."""
 
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -8,9 +9,12 @@ from pipeline import BuildError
 from pipeline.audit.device import kernels_in
 from pipeline.compile import cuda
 from pipeline.compile.steps import MODULE, with_headers
+from pipeline.matrix.targets import Targets
 from pipeline.support.project import CSRC, kernels, read_tree
+from pipeline.support.system import run
+from pipeline.toolchain import fetch
 
-from .helpers import MATRIX
+from .helpers import MATRIX, TINY_CSRC
 
 OLDEST = MATRIX.variants["cu101"]
 
@@ -54,3 +58,14 @@ def test_it_refuses_newer_code(statement):
     source = f"__global__ void k(double* x) {{ {statement}; }}"
     with pytest.raises(BuildError, match=r"\(1\): error"):
         cuda.device_code(OLDEST, {MODULE: source.encode()})
+
+
+@pytest.mark.toolchain
+def test_the_ptx_of_a_fat_binary_assembles_for_the_chip_that_it_names(tmp_path):
+    variant = replace(MATRIX.variants["cu121"], listed=Targets(ptx=("compute_90",)))
+    (tmp_path / "a.fatbin").write_bytes(cuda.device_code(variant, TINY_CSRC)[cuda.FATBIN])
+    run([fetch.tool("cuobjdump") / "bin/cuobjdump", "-xptx", "all", "a.fatbin"], cwd=tmp_path)
+    ptxas = [fetch.install(variant.recipe, "cu121") / "bin/ptxas", *tmp_path.glob("*.ptx")]
+    run([*ptxas, "-arch=sm_90"], cwd=tmp_path)
+    with pytest.raises(BuildError, match="SM version"):
+        run([*ptxas, "-arch=sm_80"], cwd=tmp_path)

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 _CHUNK_ELEMENTS = 2**22
+_HAS_HOOKS = hasattr(getattr(torch.autograd, "graph", None), "saved_tensors_hooks")
+_SAME_SIZE = {torch.float32: torch.int32, torch.float64: torch.int64}
 
 
 def _never(_: Tensor) -> bool:
@@ -41,6 +43,17 @@ def address(tensor: Tensor | None, device: torch.device, strided: bool = False) 
             f"on {device}. Pass tensor.to({str(device)!r}).contiguous().clone()."
         )
     return pointer
+
+
+def reinterpreted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The same bits as `dtype`, which is the tensor's `opaque_dtype`, or the other way round."""
+    return tensor if tensor.dtype == dtype else tensor.view(dtype)
+
+
+def opaque_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Integers of a float's size, which saved-tensor hooks do not round."""
+    # Versions of torch without such hooks may lack views between dtypes, and need none.
+    return _SAME_SIZE.get(dtype, torch.int16) if _HAS_HOOKS else dtype
 
 
 def chunks(rows: int, columns: int) -> Iterator[slice]:

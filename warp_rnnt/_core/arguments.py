@@ -96,7 +96,7 @@ def check_same_device(name: str, tensor: Tensor, other_name: str, other: Tensor)
         )
 
 
-def as_indices(name: str, tensor: Tensor) -> Tensor:
+def as_indices(name: str, tensor: Tensor, are_lengths: bool = False) -> Tensor:
     """Labels, lengths and the like as int32 or int64, on the device where they are."""
     if type(tensor) is not Tensor:
         if not isinstance(tensor, Tensor):
@@ -111,7 +111,7 @@ def as_indices(name: str, tensor: Tensor) -> Tensor:
     # torch.tensor([[]]) is float32, and is how people write a batch of empty transcripts.
     if (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool) and tensor.numel() > 0:
         advice = "Convert it with .long()."
-        if dtype.is_floating_point and "len" in name:
+        if dtype.is_floating_point and are_lengths:
             advice = (
                 "If it holds fractions of an axis, as in SpeechBrain, pass "
                 f"({name} * size_of_that_axis).round().long(). If it holds counts, use .long()."

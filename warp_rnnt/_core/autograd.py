@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._backends.problem import GRADIENT, Indices
 from .operation import Job
-from .tensors import dense, readable
+from .tensors import aligned, readable
 
 
 def refuse_second_derivative(*_: object) -> NoReturn:
@@ -45,7 +45,7 @@ def _restored(ctx: Any) -> list[Any]:
 
 def _gradients(ctx: Any, saved: list[Any], incoming: Tensor) -> Sequence[Tensor | None]:
     job, (inputs_end, state_end) = ctx.job, ctx.ends
-    inputs, state = saved[:inputs_end], [dense(x) for x in saved[inputs_end:state_end]]
+    inputs, state = saved[:inputs_end], [aligned(x) for x in saved[inputs_end:state_end]]
     # Only the first backward pass finds the kept tensors as the forward pass left them.
     kept = saved[state_end:] if ctx.__dict__.pop("intact", False) else ()
     needed = ctx.needs_input_grad[3:]

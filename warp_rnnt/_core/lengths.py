@@ -20,8 +20,8 @@ def length_indices(
     names = options.names.split()
     return Indices(
         as_indices(names[1], labels),
-        as_indices(names[2], frames_lengths),
-        as_indices(names[3], labels_lengths),
+        as_indices(names[2], frames_lengths, True),
+        as_indices(names[3], labels_lengths, True),
         None if windows is None else as_indices("windows", windows),
     )
 

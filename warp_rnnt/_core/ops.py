@@ -18,7 +18,7 @@ from .arguments import check_size
 from .autograd import refuse_second_derivative
 from .operation import Inputs, Job, Operation
 from .options import Options, describe_problem
-from .tensors import dense, readable, refuse_distributed
+from .tensors import aligned, readable, refuse_distributed
 
 AVAILABLE = hasattr(getattr(torch, "library", None), "custom_op")
 
@@ -184,7 +184,7 @@ class Ops:
         problem = describe_problem(
             layout, scores, call.options, negligible, True, bool(has_windows)
         )
-        job, state = self._job(problem, call), [dense(tensor) for tensor in state]
+        job, state = self._job(problem, call), [aligned(tensor) for tensor in state]
         gradients = operation.backward(job, call.inputs, state, (), readable(incoming), needed)
         return [x for x, wanted in zip(gradients, needed) if wanted and x is not None]
 

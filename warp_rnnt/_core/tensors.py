@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._backends.memory import is_capturing, is_negated, is_zero, to_device
+from .._backends.memory import address, is_capturing, is_negated, is_zero, to_device
 
-__all__ = ["dense", "is_capturing", "readable", "refuse_distributed", "to_device"]
+__all__ = ["aligned", "dense", "is_capturing", "readable", "refuse_distributed", "to_device"]
 
 
 def refuse_distributed(name: str, tensor: Tensor) -> None:
@@ -34,3 +34,9 @@ def readable(tensor: Tensor) -> Tensor:
 
 def dense(tensor: Tensor) -> Tensor:
     return readable(tensor).contiguous()
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """Dense, and at a multiple of 16 bytes, as a fresh tensor is."""
+    tensor = dense(tensor)
+    return tensor.clone() if (address(tensor, tensor.device) or 0) % 16 else tensor

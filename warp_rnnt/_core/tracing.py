@@ -69,7 +69,8 @@ def varying_numbers(values: Sequence[Any]) -> Tensor | None:
     numbers = [value for value in values if isinstance(value, float)]
     if not hasattr(symbolic_shapes, "has_static_value"):
         return None
-    if all([symbolic_shapes.has_static_value(number) for number in numbers]):  # noqa: C419
+    # Under dynamic=True every float is a symbol, but an option that is off can stay a constant.
+    if all([symbolic_shapes.has_static_value(x) or x == 0 for x in numbers]):  # noqa: C419
         return None
     one = torch.ones((), dtype=torch.float64, device="cpu")
     return torch.stack([one * number for number in numbers])

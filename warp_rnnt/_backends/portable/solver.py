@@ -9,13 +9,10 @@ import torch
 from torch import Tensor
 
 from ..interface import Backend, Solver
+from ..memory import opaque_dtype, reinterpreted
 from ..problem import REGULAR, Problem, real_dtype
 from .plan import bad_bands, plan_sections, regions_of
 from .stages import PortableStages, saved_shape
-
-# Versions of torch without saved-tensor hooks may lack views between dtypes, and need none.
-_HAS_HOOKS = hasattr(getattr(torch.autograd, "graph", None), "saved_tensors_hooks")
-_SAME_SIZE = {torch.float32: torch.int32, torch.float64: torch.int64}
 
 
 def _least_from_here_on(values: Tensor) -> Tensor:
@@ -29,15 +26,14 @@ class PortableSolver(Solver):
 
     def new_state(self) -> list[Tensor]:
         rows, width = saved_shape(self.problem)
-        dtype = _SAME_SIZE[self.real] if _HAS_HOOKS else self.real
         return [
             torch.zeros(sum(plan_sections(self.layout)), dtype=torch.int64, device=self.device),
-            torch.zeros(rows * width, dtype=dtype, device=self.device),
+            torch.zeros(rows * width, dtype=opaque_dtype(self.real), device=self.device),
         ]
 
     def stages(self, state: Sequence[Tensor]) -> PortableStages:
         words, saved = state
-        return PortableStages(self.problem, words, saved.view(self.real) if _HAS_HOOKS else saved)
+        return PortableStages(self.problem, words, reinterpreted(saved, self.real))
 
     def choose_ranges(
         self, boundary: Tensor | None, px: Tensor, py: Tensor, ranges: Tensor

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..._backends.memory import address, chunks
-from ..._core.tensors import readable
+from ..._backends.memory import chunks
+from ..._core.tensors import aligned, readable
 
 # Widths are padded to this, for 16-byte packets and for BLAS's fast kernels.
 _MULTIPLE = 8
@@ -45,8 +45,7 @@ def padded(tensor: Tensor, dtype: torch.dtype, axes: int = 1, value: float = 0.0
     if tensor.dtype != dtype:
         tensor = tensor.to(dtype)
     margins = [0, -tensor.shape[-1] % _MULTIPLE, 0, -tensor.shape[0] % _MULTIPLE][: 2 * axes]
-    tensor = (pad(tensor, margins, value=value) if any(margins) else tensor).contiguous()
-    return tensor.clone() if (address(tensor, tensor.device) or 0) % 16 else tensor
+    return aligned(pad(tensor, margins, value=value) if any(margins) else tensor)
 
 
 class Layer(NamedTuple):

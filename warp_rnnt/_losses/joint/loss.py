@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..._backends.interface import Stages
+from ..._backends.memory import opaque_dtype, reinterpreted
 from ..._backends.problem import (
     COMPACT,
     ROWS,
@@ -32,7 +33,7 @@ from ..._core.lengths import padded_layout
 from ..._core.loss import Loss
 from ..._core.operation import Inputs, Job
 from ..._core.options import Options, describe_scores
-from ..._core.tensors import dense, is_capturing
+from ..._core.tensors import aligned, dense, is_capturing
 from ..tdt import token_count
 from .layer import Layer, add_bias_gradient, add_weight_gradient, padded, padded_layer, tile_rows
 
@@ -164,7 +165,8 @@ class JointLoss(Loss):
             layer.forward(hidden, logits)
             stages.rows_to_arcs(logits, None, *_listed(selection, first, logits.shape[0]))
             if kept is not None and layout.rows() <= most_rows:
-                kept += (*tensors, hidden, logits)
+                opaque = opaque_dtype(settings.dtype)
+                kept += (*tensors, reinterpreted(hidden, opaque), reinterpreted(logits, opaque))
 
     def _sum_tiles(
         self,
@@ -179,9 +181,10 @@ class JointLoss(Loss):
         settings, layout, real = job.settings, job.problem.layout, incoming.dtype
         selection = None
         if kept:
-            encoder, predictor, weight, bias, hidden, logits = map(dense, kept)
+            encoder, predictor, weight, bias, *tile = map(aligned, kept)
             # Through `data`, overwriting them leaves a retained graph able to unpack them.
-            layer, tiles = Layer(weight, bias), iter([(0, hidden.data, logits.data)])
+            hidden, logits = (reinterpreted(x.data, settings.dtype) for x in tile)
+            layer, tiles = Layer(weight, bias), iter([(0, hidden, logits)])
         else:
             encoder, predictor, weight, bias = _padded_inputs(inputs, settings.dtype)
             most_rows = tile_rows(inputs[2], settings.dtype, settings.memory_budget)

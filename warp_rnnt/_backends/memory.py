@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 _CHUNK_ELEMENTS = 2**22
+_LOW_ADDRESSES = 2**40
 _HAS_HOOKS = hasattr(getattr(torch.autograd, "graph", None), "saved_tensors_hooks")
 _SAME_SIZE = {torch.float32: torch.int32, torch.float64: torch.int64}
 
@@ -28,15 +29,17 @@ def address(tensor: Tensor | None, device: torch.device, strided: bool = False) 
     if tensor is None:
         return None
     pointer = tensor.data_ptr()
-    # Without memory, the address is null plus the view's offset, and no element has over 8 bytes.
-    if pointer <= 8 * tensor.storage_offset() and tensor.numel():
-        offset = tensor.storage_offset() * tensor.element_size()
-        if pointer in (0, offset):
-            raise TypeError(
-                f"A {type(tensor).__name__} of shape {tuple(tensor.shape)} has no memory of its "
-                "own. If it is a sharded parameter, call the loss inside the forward of the "
-                "module that owns it. Otherwise pass an ordinary tensor."
-            )
+    # Without memory, the address is null plus the view's offset. Most real ones are far higher.
+    if (
+        pointer < _LOW_ADDRESSES
+        and pointer in (0, tensor.storage_offset() * tensor.element_size())
+        and tensor.numel()
+    ):
+        raise TypeError(
+            f"A {type(tensor).__name__} of shape {tuple(tensor.shape)} has no memory of its own. "
+            "If it is a sharded parameter, call the loss in the forward() of the module that owns "
+            "it. Otherwise pass an ordinary tensor."
+        )
     if tensor.device != device or is_negated(tensor) or not (strided or tensor.is_contiguous()):
         raise TypeError(
             f"A tensor of shape {tuple(tensor.shape)} on {tensor.device} cannot be read in place "

@@ -35,19 +35,19 @@ class _Final(torch.autograd.Function):
 
 
 def _restored(ctx: Any) -> list[Any]:
-    """The saved tensors, as they were before any hook rounded or moved them."""
-    device = ctx.job.device
-    return [
-        x if x is None or (x.dtype is dtype and x.device == device) else x.to(device, dtype)
-        for x, dtype in zip(ctx.saved_tensors, ctx.dtypes)
-    ]
+    """The saved tensors, in the form that they had before any hook rounded or moved them."""
+    saved = list(ctx.saved_tensors)
+    for index, (x, (pointer, dtype)) in enumerate(zip(saved, ctx.forms)):
+        if x is not None and (x.dtype is not dtype or x.data_ptr() != pointer):
+            saved[index] = aligned(x.to(ctx.job.device, dtype))
+    return saved
 
 
 def _gradients(ctx: Any, saved: list[Any], incoming: Tensor) -> Sequence[Tensor | None]:
     job, (inputs_end, state_end) = ctx.job, ctx.ends
-    inputs, state = saved[:inputs_end], [aligned(x) for x in saved[inputs_end:state_end]]
+    inputs, state = saved[:inputs_end], [x.contiguous() for x in saved[inputs_end:state_end]]
     # Only the first backward pass finds the kept tensors as the forward pass left them.
-    kept = saved[state_end:] if ctx.__dict__.pop("intact", False) else ()
+    kept = [x.contiguous() for x in saved[state_end:]] if ctx.__dict__.pop("intact", False) else ()
     needed = ctx.needs_input_grad[3:]
     gradients: Sequence[Tensor | None]
     gradients = job.operation.backward(job, inputs, state, kept, readable(incoming), needed)
@@ -71,7 +71,7 @@ class Differentiated(torch.autograd.Function):
             saved = (*read, *state, *kept)
             ctx.save_for_backward(*saved)
             ctx.job, ctx.ends, ctx.intact = job, (len(read), len(read) + len(state)), True
-            ctx.dtypes = [None if x is None else x.dtype for x in saved]
+            ctx.forms = [(0, None) if x is None else (x.data_ptr(), x.dtype) for x in saved]
         return first
 
     @staticmethod

@@ -13,7 +13,7 @@ from .._backends.problem import LOG_PROBS, Indices, Problem, Scores, real_dtype
 from .faults import raise_fault
 from .operation import Inputs, Job, Operation
 from .options import Options
-from .tensors import dense, is_capturing, to_device
+from .tensors import dense, is_capturing, readable, to_device
 
 
 def prepare(job: Job, indices: Indices, state: Sequence[Tensor]) -> Stages:
@@ -100,7 +100,8 @@ def gradient_of_rows(
     """Stage 3, for scores with a row for each cell."""
     rows = None if job.problem.scores.normalization == LOG_PROBS else dense(scores)
     if rows is None or scores.is_contiguous():
-        gradient = incoming.new_empty(scores.shape, dtype=scores.dtype)
+        like = readable(scores) if rows is None else rows
+        gradient = torch.empty_like(like, memory_format=torch.contiguous_format)
     else:
         gradient = rows  # the copy that was needed anyway
     job.solver.stages(state).rows_gradient(rows, incoming, gradient, durations_gradient)

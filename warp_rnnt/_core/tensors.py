@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._backends.memory import address, is_capturing, is_negated, is_zero, to_device
+from .._backends.memory import is_capturing, is_negated, is_zero, to_device
 
 __all__ = ["aligned", "dense", "is_capturing", "readable", "refuse_distributed", "to_device"]
 
@@ -39,4 +39,4 @@ def dense(tensor: Tensor) -> Tensor:
 def aligned(tensor: Tensor) -> Tensor:
     """Dense, and at a multiple of 16 bytes, as a fresh tensor is."""
     tensor = dense(tensor)
-    return tensor.clone() if (address(tensor, tensor.device) or 0) % 16 else tensor
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor

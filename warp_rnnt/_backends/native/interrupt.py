@@ -22,7 +22,7 @@ def interruptibly(function: Callable[..., int], call: CCall, *arguments: Any) ->
     if threading.current_thread() is not threading.main_thread():
         return function(call, *arguments)
     cancel, done, outcome = ctypes.c_int(0), threading.Event(), []
-    call.device.cancel = ctypes.addressof(cancel)
+    setattr(call, "device.cancel", ctypes.addressof(cancel))
     running = threading.Lock()
 
     def work() -> None:
@@ -43,5 +43,5 @@ def interruptibly(function: Callable[..., int], call: CCall, *arguments: Any) ->
         while running.locked():
             with contextlib.suppress(KeyboardInterrupt):
                 done.wait(_POLL_SECONDS)
-        call.device.cancel = None
+        setattr(call, "device.cancel", None)
     return outcome[0]

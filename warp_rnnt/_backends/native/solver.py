@@ -17,6 +17,8 @@ from .interrupt import LONG_CALL, interruptibly
 from .sizes import state_size
 from .stages import NativeStages, integers
 
+_UNMEASURED = CSizes()  # The steps of pruning need no memory, and may be too large for a lattice.
+
 
 class NativeSolver(Solver):
     def __init__(self, backend: NativeBackend, problem: Problem, device: torch.device) -> None:
@@ -29,12 +31,12 @@ class NativeSolver(Solver):
         # The sweep's work for a cell is about that of reading 16 scores.
         work = problem.layout.rows() * (problem.scores.vocabulary + 16)
         self.is_long = self.gpu < 0 and work >= LONG_CALL
-        self.sizes = CSizes()
+        self.sizes = _UNMEASURED
 
     def new_call(self, state: int | None = None) -> CCall:
         if self.on_gpu:
-            return CCall(self.c_address, (current_stream(self.gpu), None, self.gpu, 1), state)
-        return CCall(self.c_address, (None, None, self.gpu, torch.get_num_threads()), state)
+            return CCall(self.c_address, current_stream(self.gpu), None, self.gpu, 1, state)
+        return CCall(self.c_address, None, None, self.gpu, torch.get_num_threads(), state)
 
     def run(self, name: str, *arguments: Any) -> None:
         function = self.backend.functions[name]
@@ -46,7 +48,7 @@ class NativeSolver(Solver):
             )
 
     def measured(self) -> CSizes:
-        if not self.sizes.state:
+        if self.sizes is _UNMEASURED:
             self.sizes = self.backend.measure(self.c_problem)
         return self.sizes
 

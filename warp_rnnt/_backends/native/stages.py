@@ -17,12 +17,20 @@ if TYPE_CHECKING:
     from .solver import NativeSolver
 
 _CPU = torch.device("cpu")
+_ONLY_CPU = {_CPU}
 _ABSENT = (None, 0)
 
 
 def integers(tensor: Tensor | None, device: torch.device) -> tuple[int | None, int]:
     """The fields of a wrnnt_integers."""
     return _ABSENT if tensor is None else (address(tensor, device), tensor.element_size())
+
+
+def _c_indices(indices: Indices, device: torch.device) -> CIndices:
+    fields: list[int | None] = []
+    for tensor in indices:
+        fields += _ABSENT if tensor is None else (address(tensor, device), tensor.element_size())
+    return CIndices(*fields)
 
 
 class NativeStages(Stages):
@@ -40,13 +48,13 @@ class NativeStages(Stages):
         solver, device = self.solver, self.device
         self._reserve(solver.sizes.forward_scratch)
         devices = {tensor.device for tensor in indices if tensor is not None}
-        if solver.gpu < 0 and devices <= {_CPU}:
+        if solver.gpu < 0 and devices <= _ONLY_CPU:
             return self._prepare_on_host(self.call, indices) and check
-        if solver.on_gpu and devices == {_CPU} and not is_capturing(device):
+        if solver.on_gpu and devices == _ONLY_CPU and not is_capturing(device):
             # A fresh buffer, which torch keeps until the copy has run.
             size = solver.sizes.plan
             plan = torch.empty(size, dtype=torch.uint8, device=_CPU, pin_memory=True)
-            call = CCall(solver.c_address, (None, None, -1, 1), address(plan, _CPU))
+            call = CCall(solver.c_address, None, None, -1, 1, address(plan, _CPU))
             bad = self._prepare_on_host(call, indices)
             self.state[:size].copy_(plan, non_blocking=True)
             return bad and check
@@ -57,16 +65,14 @@ class NativeStages(Stages):
             if check
             else None
         )
-        c_indices = CIndices(*[_ABSENT if x is None else integers(x, device) for x in indices])
-        solver.run("prepare", self.call, c_indices, address(faults, device))
+        solver.run("prepare", self.call, _c_indices(indices, device), address(faults, device))
         # Read back now, so that the host waits for this tiny kernel and runs ahead of the rest.
         return faults is not None and any(faults.tolist())
 
     def _prepare_on_host(self, call: CCall, indices: Indices) -> bool:
-        faults = ctypes.create_string_buffer(4 * self.solver.problem.layout.utterances)
-        c_indices = CIndices(*[_ABSENT if x is None else integers(x, _CPU) for x in indices])
-        self.solver.run("prepare", call, c_indices, faults)
-        return bool(faults.raw.strip(b"\0"))
+        faults = (ctypes.c_int * self.solver.problem.layout.utterances)()
+        self.solver.run("prepare", call, _c_indices(indices, _CPU), faults)
+        return bool(bytes(faults).strip(b"\0"))
 
     def rows_to_arcs(
         self,

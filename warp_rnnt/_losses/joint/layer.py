@@ -8,7 +8,6 @@ from typing import Iterator, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ..._backends.memory import chunks
 from ..._core.tensors import aligned, readable
@@ -41,11 +40,15 @@ def tile_rows(weight: Tensor, dtype: torch.dtype, memory_budget: int) -> int:
 
 def padded(tensor: Tensor, dtype: torch.dtype, axes: int = 1, value: float = 0.0) -> Tensor:
     """Contiguous and aligned, with its last `axes` axes padded to whole packets."""
-    tensor = readable(tensor)
-    if tensor.dtype != dtype:
-        tensor = tensor.to(dtype)
-    margins = [0, -tensor.shape[-1] % _MULTIPLE, 0, -tensor.shape[0] % _MULTIPLE][: 2 * axes]
-    return aligned(pad(tensor, margins, value=value) if any(margins) else tensor)
+    shape = tensor.shape
+    rows, columns = shape[0], shape[-1]
+    if columns % _MULTIPLE == 0 and (axes == 1 or rows % _MULTIPLE == 0):
+        return aligned(tensor if tensor.dtype == dtype else tensor.to(dtype))
+    # Converted on its way in, so that there is only ever one copy.
+    leading = shape[:-1] if axes == 1 else (_rounded_up(rows),)
+    result = torch.full((*leading, _rounded_up(columns)), value, dtype=dtype, device=tensor.device)
+    result.as_strided(shape, result.stride()).copy_(readable(tensor))
+    return result
 
 
 class Layer(NamedTuple):
@@ -115,26 +118,33 @@ def _half_product(left: Tensor, right: Tensor) -> Tensor:
     return torch.mm(left, right, out=left.new_empty((left.shape[0], right.shape[1]))).float()
 
 
+def _cropped(product: Tensor, rows: int, columns: int) -> Tensor:
+    product = product if product.shape[0] <= rows else product[:rows]
+    return product if product.shape[1] == columns else product[:, :columns]
+
+
 def add_weight_gradient(
     total: Tensor | None, gradient: Tensor, hidden: Tensor, shape: torch.Size, real: torch.dtype
 ) -> Tensor:
     """Add a tile's part to `total`, which has the weight's own shape, and is None at first."""
     outputs, width = shape
     if hidden.dtype == real:
-        if shape != (gradient.shape[1], hidden.shape[1]):
-            gradient, hidden = gradient[:, :outputs], hidden[:, :width]
+        left, right = (
+            _cropped(gradient.t(), outputs, hidden.shape[0]),
+            _cropped(hidden, hidden.shape[0], width),
+        )
         if total is None:
-            return torch.mm(gradient.t(), hidden, out=hidden.new_empty(shape))
-        return total.addmm_(gradient.t(), hidden)
+            return torch.mm(left, right, out=hidden.new_empty(shape))
+        return total.addmm_(left, right)
     step = _rounded_up(_PRODUCT_ELEMENTS // hidden.shape[1] + 1)
     if total is None and outputs <= step and not _widens(hidden):
-        return _half_product(gradient.t(), hidden)[:outputs, :width]
+        return _cropped(_half_product(gradient.t(), hidden), outputs, width)
     total = hidden.new_zeros(shape, dtype=real) if total is None else total
     if _widens(hidden):
-        for part in chunks(len(hidden), outputs + width):
+        for part in chunks(hidden.shape[0], outputs + width):
             total.addmm_(gradient[part, :outputs].t().float(), hidden[part, :width].float())
     elif outputs <= step:
-        total += _half_product(gradient.t(), hidden)[:outputs, :width]
+        total += _cropped(_half_product(gradient.t(), hidden), outputs, width)
     else:
         for first in range(0, outputs, step):
             part = slice(first, first + step)

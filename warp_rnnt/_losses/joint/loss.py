@@ -33,7 +33,7 @@ from ..._core.lengths import padded_layout
 from ..._core.loss import Loss
 from ..._core.operation import Inputs, Job
 from ..._core.options import Options, describe_scores
-from ..._core.tensors import aligned, dense, is_capturing
+from ..._core.tensors import dense, is_capturing
 from ..tdt import token_count
 from .layer import Layer, add_bias_gradient, add_weight_gradient, padded, padded_layer, tile_rows
 
@@ -181,7 +181,7 @@ class JointLoss(Loss):
         settings, layout, real = job.settings, job.problem.layout, incoming.dtype
         selection = None
         if kept:
-            encoder, predictor, weight, bias, *tile = map(aligned, kept)
+            encoder, predictor, weight, bias, *tile = kept
             # Through `data`, overwriting them leaves a retained graph able to unpack them.
             hidden, logits = (reinterpreted(x.data, settings.dtype) for x in tile)
             layer, tiles = Layer(weight, bias), iter([(0, hidden, logits)])

@@ -110,15 +110,21 @@ def test_the_thread_count_changes_no_bit(device, compact):
 def test_the_cpu_library_honours_torchs_thread_count(device, count):
     batch = random_batch(BUSY, 400)
 
-    def others_helped():
+    def others_share():
+        """Of the processor time that a few calls take."""
         process, own = time.process_time(), time.thread_time()
-        warp_rnnt.rnnt_loss(*batch, from_logits=True)
+        for _ in range(5):
+            warp_rnnt.rnnt_loss(*batch, from_logits=True)
         process, own = time.process_time() - process, time.thread_time() - own
-        return process - own > 0.15 * process
+        return 1 - own / process
 
-    # On a busy machine one call may go either way, so this asks only that it ever goes right.
     with torch_threads(count):
-        assert any(others_helped() == (count > 1) for _ in range(200))
+        if count == 1:
+            others_share()  # torch's own threads may still be spinning after making the batch
+            assert all(others_share() < 0.05 for _ in range(10))
+        else:
+            # On a busy machine a second thread may find the work done, but not every time.
+            assert any(others_share() > 0.15 for _ in range(100))
 
 
 @on("cpu")

@@ -9,7 +9,6 @@ from typing import Iterator, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._backends.memory import chunks
 from ..._core.tensors import aligned, readable
 
 # Widths are padded to this, for 16-byte packets and for BLAS's fast kernels.
@@ -18,6 +17,7 @@ _MULTIPLE = 8
 _CPU_BUDGET, _GPU_BUDGET = 16 << 20, 384 << 20
 # The most elements of a float32 product that exist beside the sum that they are added to.
 _PRODUCT_ELEMENTS = 2**23
+_PARTS, _LEAST_PART_ROWS = 16, 32
 
 
 def _rounded_up(size: int) -> int:
@@ -28,14 +28,16 @@ def tile_rows(weight: Tensor, dtype: torch.dtype, memory_budget: int) -> int:
     """How many cells' hidden units and logits fit the budget. 0 is the default budget."""
     outputs, width = weight.shape
     row_bytes = (_rounded_up(outputs) + _rounded_up(width)) * (torch.finfo(dtype).bits // 8)
-    if not memory_budget:
-        return max((_CPU_BUDGET if weight.device.type == "cpu" else _GPU_BUDGET) // row_bytes, 1)
-    if memory_budget < row_bytes:
+    if 0 < memory_budget < row_bytes:
         raise ValueError(
             f"memory_budget is {memory_budget} bytes, but one cell takes {row_bytes}. "
             "It is in bytes: 256 MiB is 256 * 2**20."
         )
-    return memory_budget // row_bytes
+    on_cpu = weight.device.type == "cpu"
+    rows = (memory_budget or (_CPU_BUDGET if on_cpu else _GPU_BUDGET)) // row_bytes
+    if on_cpu and dtype in (torch.float16, torch.bfloat16):
+        rows = rows * _PARTS // (_PARTS + 2)  # room for one part in float32
+    return max(rows, 1)
 
 
 def padded(tensor: Tensor, dtype: torch.dtype, axes: int = 1, value: float = 0.0) -> Tensor:
@@ -77,7 +79,7 @@ class Layer(NamedTuple):
         if not _widens(hidden):
             torch.addmm(self.bias, hidden, transposed, out=logits)
             return
-        for part in chunks(*logits.shape):
+        for part in _parts(logits):
             torch.addmm(self.bias, hidden[part], transposed, out=logits[part])
 
     def backward(self, gradient: Tensor, hidden: Tensor) -> None:
@@ -85,7 +87,7 @@ class Layer(NamedTuple):
         if not _widens(hidden):
             torch.mm(gradient, self.weight, out=hidden)
             return
-        for part in chunks(*hidden.shape):
+        for part in _parts(hidden):
             torch.mm(gradient[part], self.weight, out=hidden[part])
 
 
@@ -98,6 +100,12 @@ def padded_layer(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Lay
 def _widens(tile: Tensor) -> bool:
     """Whether torch makes float32 copies to work on this tile, so that it must go in parts."""
     return tile.element_size() == 2 and tile.device.type == "cpu"
+
+
+def _parts(tile: Tensor) -> list[slice]:
+    """Of its rows: each so few that its float32 copy adds little to the budget."""
+    step = max(tile.shape[0] // _PARTS, _LEAST_PART_ROWS)
+    return [slice(first, first + step) for first in range(0, tile.shape[0], step)]
 
 
 @functools.lru_cache(maxsize=None)
@@ -129,10 +137,8 @@ def add_weight_gradient(
     """Add a tile's part to `total`, which has the weight's own shape, and is None at first."""
     outputs, width = shape
     if hidden.dtype == real:
-        left, right = (
-            _cropped(gradient.t(), outputs, hidden.shape[0]),
-            _cropped(hidden, hidden.shape[0], width),
-        )
+        rows = hidden.shape[0]
+        left, right = _cropped(gradient.t(), outputs, rows), _cropped(hidden, rows, width)
         if total is None:
             return torch.mm(left, right, out=hidden.new_empty(shape))
         return total.addmm_(left, right)
@@ -141,24 +147,22 @@ def add_weight_gradient(
         return _cropped(_half_product(gradient.t(), hidden), outputs, width)
     total = hidden.new_zeros(shape, dtype=real) if total is None else total
     if _widens(hidden):
-        for part in chunks(hidden.shape[0], outputs + width):
+        for part in _parts(hidden):
             total.addmm_(gradient[part, :outputs].t().float(), hidden[part, :width].float())
     elif outputs <= step:
         total += _cropped(_half_product(gradient.t(), hidden), outputs, width)
     else:
         for first in range(0, outputs, step):
-            part = slice(first, first + step)
-            total[part].add_(
-                _half_product(gradient[:, part].t(), hidden)[: outputs - first, :width]
+            part = total[first : first + step]
+            part += _cropped(
+                _half_product(gradient[:, first : first + step].t(), hidden), *part.shape
             )
     return total
 
 
 def add_bias_gradient(total: Tensor | None, gradient: Tensor, real: torch.dtype) -> Tensor:
     """Likewise, but `total` is padded."""
-    parts = (
-        [gradient[part] for part in chunks(*gradient.shape)] if _widens(gradient) else [gradient]
-    )
+    parts = [gradient[part] for part in _parts(gradient)] if _widens(gradient) else [gradient]
     for rows in parts:
         summed = rows.sum(0, dtype=real)
         total = summed if total is None else total.add_(summed)

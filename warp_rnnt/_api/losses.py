@@ -124,7 +124,8 @@ def tdt_loss(
     Args:
         logits: (N, T, U+1, V + D): V token logits, the blank among them, and then one for each
             duration. Or a pair of (N, T, U+1, V) and (N, T, U+1, D). Two slices of one tensor are
-            read in place, and their gradient goes straight to that tensor.
+            read in place, and their gradient goes straight to the tensor that owns their memory.
+            To watch or alter the logits' gradient with a hook, pass them as one tensor.
         durations: The frames that each duration's column advances, in any order, without repeats.
             A blank never takes the duration 0.
         sigma: Taken from every arc's log-weight, which favours paths of few, long arcs.

@@ -44,14 +44,13 @@ def _restored(ctx: Any) -> list[Any]:
 
 
 def _gradients(ctx: Any, saved: list[Any], incoming: Tensor) -> Sequence[Tensor | None]:
-    job, (inputs_end, state_end) = ctx.job, ctx.ends
+    job: Job = ctx.job
+    inputs_end, state_end = ctx.ends
     inputs, state = saved[:inputs_end], [x.contiguous() for x in saved[inputs_end:state_end]]
     # Only the first backward pass finds the kept tensors as the forward pass left them.
     kept = [x.contiguous() for x in saved[state_end:]] if ctx.__dict__.pop("intact", False) else ()
     needed = ctx.needs_input_grad[3:]
-    gradients: Sequence[Tensor | None]
-    gradients = job.operation.backward(job, inputs, state, kept, readable(incoming), needed)
-    return gradients
+    return job.operation.backward(job, inputs, state, kept, readable(incoming), needed)
 
 
 class Differentiated(torch.autograd.Function):
@@ -81,10 +80,6 @@ class Differentiated(torch.autograd.Function):
             return (None, None, None, *_gradients(ctx, saved, incoming))
         with torch.no_grad():
             gradients = _gradients(ctx, saved, incoming)
+        final: Any = _Final.apply
         sources = incoming, *saved[: ctx.ends[0]]
-        return (
-            None,
-            None,
-            None,
-            *(x if x is None else _Final.apply(x, *sources) for x in gradients),
-        )
+        return (None, None, None, *(x if x is None else final(x, *sources) for x in gradients))

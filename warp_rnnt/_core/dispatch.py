@@ -11,7 +11,8 @@ from .._backends import backend_for
 from .._backends.problem import Indices
 from . import ops, tracing
 from .autograd import Differentiated
-from .operation import Inputs, Job, NoSettings, Operation
+from .op_arguments import encode
+from .operation import OPERATIONS, Inputs, Job, NoSettings, Operation
 from .options import Options
 
 AnyOperation = TypeVar("AnyOperation", bound=Operation)
@@ -19,16 +20,10 @@ AnyOperation = TypeVar("AnyOperation", bound=Operation)
 _NO_SETTINGS = NoSettings()
 _MOST_JOBS = 1024
 _jobs: dict[tuple[Any, ...], Job] = {}
-# By name: the op that may go into a CUDA graph, and the one that may not.
-_forward_ops: dict[str, tuple[Any, Any]] = {}
 
 
 def register(operation: AnyOperation) -> AnyOperation:
-    if ops.AVAILABLE:
-        _forward_ops[operation.name] = (
-            ops.Ops(operation, True).forward,
-            ops.Ops(operation, False).forward,
-        )
+    OPERATIONS[operation.name] = operation
     return operation
 
 
@@ -72,20 +67,19 @@ def _run_op(
     settings: Any,
     for_gradient: bool,
 ) -> list[Tensor]:
-    device, values, numbers = inputs[0].device, [*options, *settings], None
+    device, numbers = inputs[0].device, None
     capturable = all([x is None or x.device == device for x in indices])  # noqa: C419
     if tracing.is_compiling():
         # Here, and not inside the op, a bad shape raises the error that it would eagerly.
         layout = operation.describe(inputs, indices, options, settings)[0]
-        numbers = tracing.varying_numbers(values)
+        numbers = tracing.varying_numbers([*options, *settings])
         capturable = capturable and numbers is None and not operation.counts_cells(layout)
-    if numbers is not None:
-        values = [0.0 if isinstance(value, float) else value for value in values]
-    values = [list(value) if isinstance(value, tuple) else value for value in values]
     if not for_gradient:
         inputs = [x if x is None else x.detach() for x in inputs]
-    op = _forward_ops[operation.name][0 if capturable else 1]
-    outputs = op(*indices, for_gradient, *inputs, numbers, tracing.runs_natively(device), *values)
+    arguments = encode(operation, inputs, options, settings, numbers, tracing.runs_natively(device))
+    outputs = (ops.forward_op if capturable else ops.uncaptured_op)(
+        *indices, for_gradient, *arguments
+    )
     return [outputs[0], *[x.detach() for x in outputs[1 : operation.result_count(options)]]]
 
 
@@ -110,5 +104,6 @@ def run(
                 return operation.forward(job, inputs, indices, operation.new_state(job), None)
         # Through the Function even without a gradient, so that forward-mode AD is refused.
         results = []
-        results.insert(0, Differentiated.apply(job, indices, results, *inputs))
+        first = Differentiated.apply(job, indices, results, *inputs)  # type: ignore[no-untyped-call]
+        results.insert(0, first)
     return [results[0] / results[1]] if options.average_frames else results

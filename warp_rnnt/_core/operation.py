@@ -39,9 +39,9 @@ class Job(NamedTuple):
 class Operation(ABC):
     """Only its first result may have a gradient."""
 
-    name: str  # of its custom op
+    name: str  # its key in OPERATIONS
     inputs: tuple[str, ...]  # the tensors beside the indices
-    Settings: Any = NoSettings  # a NamedTuple like Options, for what only this operation has
+    Settings: Any = NoSettings  # a NamedTuple of numbers, words and a dtype, all with defaults
     differentiable = True
     backward_reads_inputs = True
 
@@ -113,3 +113,6 @@ class Operation(ABC):
         layout, scores = self.describe(inputs, indices, options, settings)
         negligible, has_windows = self.negligible(scores, settings), indices.windows is not None
         return describe_problem(layout, scores, options, negligible, for_gradient, has_windows)
+
+
+OPERATIONS: dict[str, Operation] = {}

@@ -152,7 +152,8 @@ class Plan:
     def compact_index(self, cells: Cells) -> Tensor:
         """Of live cells, whatever the layout."""
         width = self.end_position[cells.utterance] + 1
-        return self.first_cell[cells.utterance] + cells.frame * width + cells.position
+        index: Tensor = self.first_cell[cells.utterance] + cells.frame * width + cells.position
+        return index
 
     def label_index(self, cells: Cells) -> tuple[Tensor, Tensor]:
         """Where each cell's label lies among all labels, and whether it has one."""

@@ -42,7 +42,7 @@ def row_sums(scores: Scores, rows: Tensor) -> Tensor:
 def normalized(scores: Scores, picked: Tensor, columns: Tensor, sums: Tensor) -> Tensor:
     """The log-probabilities of the logits `picked` from those columns."""
     maximum, rest = sums.split(1, 1)
-    log_probs = picked - maximum - rest.log1p()
+    log_probs: Tensor = picked - maximum - rest.log1p()
     if scores.normalization != HAT:
         return log_probs
     blank = picked[:, BLANK, None]

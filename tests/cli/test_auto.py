@@ -2,6 +2,7 @@
 
 import functools
 import http.server
+import os
 import shutil
 import sys
 import tarfile
@@ -10,16 +11,22 @@ import threading
 import pytest
 from machines.fake_machine import CRASH, VERSION, only_pip, only_uv
 
-if sys.version_info < (3, 9):
-    pytest.skip("the build pipeline needs Python 3.9", allow_module_level=True)
-selector = pytest.importorskip("pipeline.package.selector")
 pytestmark = pytest.mark.slow
+
+
+def build_selector(folder, available=None):
+    if sys.platform != "linux" or sys.version_info < (3, 9):
+        pytest.skip("the build pipeline needs Linux and Python 3.9")
+    return pytest.importorskip("pipeline.package.selector").build_sdist(folder, available)
 
 
 @pytest.fixture(scope="module")
 def dist(wheels):
-    """The real selector, beside the stand-in wheels."""
-    selector.build_sdist(wheels)
+    """The real selector, beside the stand-in wheels. Other systems are given one ready-made."""
+    if "WARP_RNNT_TEST_SELECTOR" in os.environ:
+        shutil.copy(os.environ["WARP_RNNT_TEST_SELECTOR"], wheels)
+    else:
+        build_selector(wheels)
     return wheels
 
 
@@ -108,14 +115,14 @@ def test_auto_chooses_afresh_without_the_cache(bare, installer, index):
 @only_uv
 def test_auto_asks_only_for_wheels_that_were_built(bare, installer, dist):
     bare.nvidia(13000, 90)
-    sdist = selector.build_sdist(bare.root / "few", ["cu121", "rocm57"])
+    sdist = build_selector(bare.root / "few", ["cu121", "rocm57"])
     done = bare.run(*installer, *from_folder(dist), sdist)
     assert bare.distributions() == ["auto", "cu121", "warp_rnnt"], done.stderr
 
 
 def test_the_selector_is_reproducible_and_can_repack_itself(bare, dist):
     (sdist,) = dist.glob("*.tar.gz")
-    assert selector.build_sdist(bare.root / "again").read_bytes() == sdist.read_bytes()
+    assert build_selector(bare.root / "again").read_bytes() == sdist.read_bytes()
     bare.run(sys.executable, "-m", "tarfile", "--extract", sdist, check=True)
     bare.env["PYTHONPATH"] = str(bare.root / f"warp_rnnt_auto-{VERSION}")
     bare.run(bare.python, "-c", "import selector_backend as b; b.build_sdist('.')", check=True)

@@ -315,7 +315,8 @@ def main() -> None:
                 progress.update()
             report(epoch)
     if rank == 0:
-        show_alignment(model, held_out[0], alphabet, arguments.draw)
+        few_words = min(held_out, key=lambda utterance: abs(len(utterance[1]) - 25))
+        show_alignment(model, few_words, alphabet, arguments.draw)
     if dist.is_initialized():
         dist.destroy_process_group()
 

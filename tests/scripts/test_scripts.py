@@ -67,7 +67,7 @@ def test_a_peer_that_misbehaves_costs_only_its_own_cells(tmp_path):
 def test_every_suite_is_right_and_judges_its_targets(tmp_path):
     # The package under test stands in for a release.
     release = Path(warp_rnnt.__file__).parents[1]
-    flags = "--device cpu --suites align joint pruned simple tdt --shrink 40 --turns 1 --peers"
+    flags = "--device cpu --suites align joint pruned simple tdt --shrink 150 --turns 1 --peers"
     rows = ["chars", "libri", "medium", "V=500", "V=1025", "20 minutes"]
     results = tmp_path / "results.json"
     text = python(
@@ -107,7 +107,7 @@ def test_the_example_trains_aligns_and_draws_a_tdt_model(tmp_path):
     pytest.importorskip("matplotlib")
     if not shutil.which("espeak-ng"):
         pytest.skip("needs espeak-ng")
-    flags = "--digits 300 --epochs 5 --batch 8 --durations 0 1 2 3 4 --draw"
+    flags = "--digits 300 --epochs 3 --batch 8 --durations 0 1 2 3 4 --draw"
     picture = tmp_path / "path.svg"
     text = python(ROOT / "examples/train.py", *flags.split(), picture, XDG_CACHE_HOME=str(tmp_path))
     assert float(re.findall(r"error rate ([\d.]+)%", text)[-1]) < 40

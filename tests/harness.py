@@ -1,6 +1,7 @@
 """Calls rnnt_loss as training code does, and holds what it returns to the reference."""
 
 import contextlib
+import gc
 import re
 from pathlib import Path
 
@@ -106,10 +107,14 @@ def autocast(device, dtype):
 def peak_bytes(device, work):
     """The most that torch's allocator holds during `work`, beyond what it held before."""
     if device.type == "cuda":
-        before = torch.cuda.memory_allocated()
+        gc.collect()
         torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()
         work()
-        return torch.cuda.max_memory_allocated() - before
+        # Requested bytes leave out the allocator's rounding; older torch does not count them.
+        kind = "requested" if "requested_bytes.all.peak" in before else "allocated"
+        peak = torch.cuda.memory_stats()[f"{kind}_bytes.all.peak"]
+        return peak - before[f"{kind}_bytes.all.current"]
     if TORCH < (2, 4):
         pytest.skip("the profiler's list of allocations needs torch 2.4")
     with torch.autograd.profiler.profile(profile_memory=True) as profile:

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from harness import needs_torch, on
+from harness import on
 
 from .calls import CALLS, JOINT, PLAIN, assert_same_step, each, every_call, every_loss, integers
 
-# Cycles of torch.cuda._sleep: about 0.1 s, in which the host runs far ahead of the GPU.
-BUSY = 200_000_000
+# Cycles of torch.cuda._sleep: about 25 ms, in which the host runs far ahead of the GPU.
+BUSY = 50_000_000
 
 
 def with_host_integers(call, device, pinned):
@@ -59,21 +59,23 @@ def test_pinned_buffers_may_be_overwritten_after_an_unchecked_call(device, call)
 
 
 @on("gpu")
-@needs_torch(1, 7, "pinned memory that is reused without waiting")
 @each([call for call in CALLS if call.name != "_C"])
 @pytest.mark.parametrize("pinned", [True, False], ids=["pinned", "pageable"])
 def test_labels_and_lengths_on_the_cpu_never_wait_for_the_gpu(device, call, pinned):
     tensors = with_host_integers(call, device, pinned)
-    for _ in range(2):  # The first round loads kernels and fills torch's caches of memory.
+
+    def waits(cycles):
         torch.cuda.synchronize()
-        torch.cuda._sleep(3 * BUSY)
+        torch.cuda._sleep(cycles)
         queued = torch.cuda.Event()
         queued.record()
         started = call.start(tensors)
-        if call not in JOINT:  # Its backward pass asks the GPU which cells it may skip.
+        if call not in JOINT:  # Its backward pass may ask the GPU which cells to skip.
             call.finish(*started)
-        waited = queued.query()
-    assert not waited
+        return queued.query()
+
+    # A first call loads kernels, and a busy host may be late. A call that waits does so always.
+    assert not all(waits(BUSY * factor) for factor in (1, 1, 4, 16))
 
 
 FAULTS = {

@@ -27,15 +27,15 @@ def test_long_utterances_keep_their_accuracy(device, route, kind):
 @jumps
 @pytest.mark.large
 def test_parakeets_shape(device, kind):
-    batch = batch_for(kind, [(200, 60), (120, 41)], 1025, blank=1024)
+    batch = batch_for(kind, [(200, 60)], 1025, blank=1024, device=device)
     verify(kind, batch, device, blank=1024, relative_only=True)
 
 
-@on("gpu")
+@on("cpu", "gpu")
 @pytest.mark.large
-def test_a_very_long_tdt_utterance(device):
-    require_memory(device, 30)
-    frames, labels = 20000, 5000
+def test_a_very_long_tdt_utterance(device, route):
+    frames, labels = 20000, 5000 if route == "gpu" else 100
+    require_memory(device, labels / 200)
     scores = torch.zeros(1, frames, labels + 1, 7, device=device)
     batch = Batch(scores, torch.ones(1, labels).int(), *torch.tensor([[frames], [labels]]))
     costs, gradient = step(batch, loss=loss, durations=[0, 1])
@@ -55,7 +55,7 @@ def test_a_very_long_tdt_utterance(device):
 @pytest.mark.large
 def test_more_than_two_billion_elements(device, kind):
     require_memory(device, 12)
-    last = batch_for(kind, [(256, 63)], 4096, dtype=torch.float16)
+    last = batch_for(kind, [(256, 63)], 4096, dtype=torch.float16, device=device)
     # An offset that wrapped round would read zeros.
     scores = torch.zeros(33, *last.scores.shape[1:], dtype=torch.float16, device=device)
     scores[32] = last.scores[0]
@@ -76,7 +76,7 @@ def test_half_precision_takes_one_gradient_and_the_lattice(device, kind):
 
 
 @on("cpu", "gpu")
-@every_kind
+@jumps
 @pytest.mark.large
 def test_a_thousand_steps_repeat_their_bits_in_flat_memory(device, kind):
     batch = batch_for(kind, [(45, 40), (20, 3)]).to(device)

@@ -146,6 +146,7 @@ def test_the_gradient_is_that_of_the_dropout_mask_that_made_the_cost(device, kin
         return fused(kind, network, device, **options)
 
     network = network_for(kind, SIZES[:3]).to("cpu", torch.float64)
+    torch.manual_seed(1)
     directions = [torch.randn_like(x) for x in network[:4]]
     ahead, behind = (
         at(Network(*(x + size * d for x, d in zip(network, directions)), *network[4:]))[0]

@@ -111,6 +111,16 @@ def test_the_default_compiler(device):
 
 
 @needs_ops
+@pytest.mark.large
+@pytest.mark.filterwarnings("ignore:.*jit.trace.* is deprecated")
+def test_a_traced_loss_trains(device):
+    batch = random_batch(SIZES, 6).to(device)
+    traced = torch.jit.trace(warp_rnnt.TransducerLoss(from_logits=True), tuple(batch))
+    for pair in zip(step(batch, loss=traced), step(batch, from_logits=True)):
+        assert_same_bits(*pair)
+
+
+@needs_ops
 def test_meta_tensors_give_shapes():
     batch = random_batch(SIZES, 6, dtype=torch.bfloat16).to("meta")
     costs, gradient = step(batch, from_logits=True)

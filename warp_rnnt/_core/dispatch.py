@@ -74,6 +74,9 @@ def _run_op(
         layout = operation.describe(inputs, indices, options, settings)[0]
         numbers = tracing.varying_numbers([*options, *settings])
         capturable = capturable and numbers is None and not operation.counts_cells(layout)
+    elif torch._C._get_tracing_state() is not None:
+        # torch.jit.trace records one graph, which may later run with a gradient or without.
+        for_gradient = operation.differentiable and not options.best_path
     if not for_gradient:
         inputs = [x if x is None else x.detach() for x in inputs]
     arguments = encode(operation, inputs, options, settings, numbers, tracing.runs_natively(device))

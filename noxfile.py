@@ -43,7 +43,10 @@ def _pipeline(session: nox.Session, *arguments: str) -> None:
 def tests(session: nox.Session) -> None:
     """Run the tests, or with `-- -m quick` the quick tier. GPU tests skip without a GPU."""
     _install(session, "test", "extras", "toolchain", "release", "transformers")
-    session.run("python", "-m", "pytest", "--numprocesses=auto", *session.posargs)
+    workers = ["--numprocesses=auto", "--dist=worksteal"]
+    # torch's idle threads would otherwise spin on the other workers' cores.
+    env = {"OMP_WAIT_POLICY": "passive"}
+    session.run("python", "-m", "pytest", *workers, *session.posargs, env=env)
 
 
 @nox.session

@@ -18,7 +18,7 @@ jobs:
     permissions:
       contents: read
     outputs:
-      variants: ${{ steps.plan.outputs.variants }}
+      wheels: ${{ steps.plan.outputs.wheels }}
     steps:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
@@ -27,7 +27,7 @@ jobs:
         id: plan
         run: python3 -m pipeline jobs "$GITHUB_REF_NAME" >> "$GITHUB_OUTPUT"
 
-  variant:
+  wheel:
     name: ${{ matrix.name }}
     needs: plan
     runs-on: ubuntu-24.04
@@ -36,26 +36,62 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        include: ${{ fromJSON(needs.plan.outputs.variants) }}
-    # A recipe-only variant that fails uploads nothing, and the release goes on without it.
-    continue-on-error: ${{ matrix.recipe_only }}
+        include: ${{ fromJSON(needs.plan.outputs.wheels) }}
     steps:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
           persist-credentials: false
-      - name: Build in the variant's image, and audit
-        run: pipx run nox -s build -- --container --engine podman "$VARIANT"
+      - name: Build in the toolchain's image, and audit
+        run: pipx run nox -s build -- --container --engine podman "$NAME"
         timeout-minutes: 45
         env:
-          VARIANT: ${{ matrix.name }}
+          NAME: ${{ matrix.name }}
       - uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
         with:
-          name: variant-${{ matrix.name }}
+          name: wheel-${{ matrix.name }}
           path: dist/${{ matrix.wheel }}
           if-no-files-found: error
 
+  # The cross-built wheels, on the systems that they are for.
+  platform:
+    name: ${{ matrix.name }} on ${{ matrix.runner }}
+    needs: wheel
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 60
+    permissions:
+      contents: read
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { name: base-windows, runner: windows-2025 }
+          - { name: base-aarch64, runner: ubuntu-24.04-arm }
+          - { name: base-macos, runner: macos-15 }
+    defaults:
+      run:
+        shell: bash
+    steps:
+      - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@a26af69be951a213d495a4c3e4e4022e16d87065 # v5.6.0
+        with:
+          python-version: "3.12"
+      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
+        with:
+          name: wheel-${{ matrix.name }}
+          path: dist
+      - name: Install the wheel, without the source folder that would hide it
+        run: |
+          rm -r warp_rnnt
+          python -m pip install --upgrade pip
+          python -m pip install --group torch --group test --group extras
+          python -m pip install --no-index --find-links dist warp-rnnt
+      - run: python -m warp_rnnt doctor
+      - run: python -m pytest --numprocesses=auto --route=cpu -m "not large" tests/losses tests/core
+
   assemble:
-    needs: [test, variant]
+    needs: [test, wheel, platform]
     runs-on: ubuntu-24.04
     permissions:
       contents: read
@@ -65,11 +101,11 @@ jobs:
           persist-credentials: false
       - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
         with:
-          pattern: variant-*
+          pattern: wheel-*
           merge-multiple: true
           path: dist
-      - name: Build the base wheels, and a selector that offers the variants now in dist/
-        run: pipx run nox -s build -- base base-aarch64
+      - name: Build the sdist, and a selector that offers the variants now in dist/
+        run: pipx run nox -s build -- base
       - name: Write the index
         run: pipx run nox -s index && tar --create --gzip --file index.tar.gz --directory site .
       - uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1

@@ -11,7 +11,7 @@ permissions: {}
 jobs:
   test:
     runs-on: ubuntu-24.04
-    # Debian, since rocm57's headers come through apt.
+    # .ci/run is written for Debian.
     container: docker.io/library/debian:bookworm-20250520-slim@sha256:90522eeb7e5923ee2b871c639059537b30521272f10ca86fdbbbb2b75a8c40cd
     timeout-minutes: 60
     permissions:

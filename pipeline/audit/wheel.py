@@ -13,7 +13,7 @@ from ..matrix.platforms import LIBRARIES, Platform
 from ..matrix.variants import Variant, matrix_json
 from ..package.archives import read_wheel, record
 from ..package.manifest import MANIFEST
-from ..package.wheels import package_of, tags_of, wheel_name
+from ..package.names import package_of, tags_of, wheel_name
 from ..support.project import CSRC, VERSION, exports, kernels, metadata
 from . import device, host
 

@@ -15,6 +15,7 @@ from ..matrix.orders import Order
 from ..matrix.platforms import Platform
 from ..matrix.variants import Matrix, Variant
 from ..package import selector, wheels
+from ..package.names import wheel_name
 from ..support.cache import locked
 from ..support.system import in_parallel, say, write_file
 
@@ -48,14 +49,14 @@ def build(
         product = order.product
         targets = str(product.targets) if isinstance(product, Variant) else product.tags[0]
         outcome = _attempt(order.label, targets, lambda: wheel(order))
-        if not outcome.path and (out / wheels.wheel_name(product)).exists():
+        if not outcome.path and (out / wheel_name(product)).exists():
             return replace(outcome, note=f"{outcome.note} An earlier build's wheel is still there.")
         return outcome
 
     def selector_sdist() -> Path:
         # Last and under a lock, since it offers only the variants that are there to install.
         with locked("selector"):
-            there = [n for n, v in matrix.variants.items() if (out / wheels.wheel_name(v)).exists()]
+            there = [n for n, v in matrix.variants.items() if (out / wheel_name(v)).exists()]
             return selector.build_sdist(out, available=there)
 
     return [

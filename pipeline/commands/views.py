@@ -6,8 +6,9 @@ import json
 import re
 
 from .. import ROOT, BuildError
-from ..matrix.platforms import PLATFORMS
+from ..matrix.orders import plan
 from ..matrix.variants import Matrix, Variant
+from ..package.names import wheel_name
 from ..support.project import VERSION
 
 SUPPORT_PAGE = ROOT / "docs" / "support.md"
@@ -17,8 +18,8 @@ def release_jobs(matrix: Matrix, tag: str) -> str:
     """The line for GITHUB_OUTPUT that gives the release workflow one job for each wheel."""
     if tag != f"v{VERSION}":
         raise BuildError(f"The tag is {tag!r}, but warp_rnnt/_version.py makes this v{VERSION}.")
-    names = [*(platform.label for platform in PLATFORMS.values()), *matrix.variants]
-    return f"wheels={json.dumps(names)}"
+    jobs = [{"name": o.label, "wheel": wheel_name(o.product)} for o in plan(matrix, ["all"], {})]
+    return f"wheels={json.dumps(jobs)}"
 
 
 def support_page(matrix: Matrix) -> str:

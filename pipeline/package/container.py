@@ -14,7 +14,8 @@ from ..matrix.platforms import Platform
 from ..matrix.variants import Variant
 from ..support.project import VERSION, requirements
 from ..support.system import run, say, write_tree
-from .wheels import sdist_files, wheel_name
+from .names import wheel_name
+from .wheels import sdist_files
 
 _PYPROJECT = b"""\
 [build-system]

@@ -16,19 +16,7 @@ from ..support.project import CSRC, VERSION, metadata, read_sources, read_tree
 from ..support.system import run
 from .archives import write_sdist, write_wheel
 from .manifest import MANIFEST, manifest
-
-
-def package_of(product: Platform | Variant) -> str:
-    """The one top-level folder of a wheel, which is also its file name's first part."""
-    return f"warp_rnnt_{product.name}" if isinstance(product, Variant) else "warp_rnnt"
-
-
-def tags_of(product: Platform | Variant) -> tuple[str, ...]:
-    return ("any",) if isinstance(product, Variant) else product.tags
-
-
-def wheel_name(product: Platform | Variant) -> str:
-    return f"{package_of(product)}-{VERSION}-py3-none-{'.'.join(tags_of(product))}.whl"
+from .names import package_of, tags_of, wheel_name
 
 
 def build_wheel(product: Platform | Variant, folder: Path, csrc: Path = CSRC) -> Path:

@@ -8,11 +8,6 @@ for module in ("pipeline.commands", "auditwheel", "lief"):
 from .helpers import ONE_TARGET, copy_project, pipeline  # noqa: E402
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("toolchain") and "toolchain" not in item.config.option.markexpr:
-        pytest.skip("downloads toolchains: run `nox -s tests -- -m toolchain`")
-
-
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     """An empty cache."""

@@ -13,6 +13,7 @@ from pipeline.matrix import orders
 from pipeline.matrix.targets import Targets
 from pipeline.package import container, wheels
 from pipeline.package.archives import read_sdist, read_wheel
+from pipeline.package.names import wheel_name
 from pipeline.support.cache import cache_root
 from pipeline.support.system import run, write_tree
 
@@ -103,5 +104,5 @@ def test_the_project_staged_for_an_image_builds_the_targets_asked_for(tmp_path):
     shutil.rmtree(tmp_path / "source/csrc")
     write_tree(tmp_path / "source/csrc", TINY_CSRC)
     run([sys.executable, "-m", "build", "--wheel", "--no-isolation"], cwd=tmp_path)
-    files = read_wheel(tmp_path / "dist" / wheels.wheel_name(variant))
+    files = read_wheel(tmp_path / "dist" / wheel_name(variant))
     assert json.loads(files["warp_rnnt_cu121/manifest.json"])["targets"] == ["sm_80"]

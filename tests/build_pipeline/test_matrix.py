@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 
 import pytest
 
@@ -9,6 +10,7 @@ from pipeline import ROOT, BuildError
 from pipeline.commands import views
 from pipeline.matrix import orders, variants
 from pipeline.support.project import VERSION
+from pipeline.support.system import run
 from warp_rnnt._selection.targets import has_machine_code
 
 from .helpers import MATRIX
@@ -111,10 +113,13 @@ def test_the_support_table_is_current():
     )
 
 
-def test_a_release_builds_every_wheel():
-    name, _, jobs = views.release_jobs(MATRIX, f"v{VERSION}").partition("=")
-    assert name == "wheels"
-    assert json.loads(jobs) == [order.label for order in orders.plan(MATRIX, ["all"], {})]
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="older Pythons need tomli")
+def test_a_release_builds_every_wheel_and_plans_with_a_bare_python():
+    output = run([sys.executable, "-S", "-m", "pipeline", "jobs", f"v{VERSION}"], cwd=ROOT)
+    name, _, jobs = output.partition("=")
+    wheels = {job["name"]: job["wheel"] for job in json.loads(jobs)}
+    assert (name, len(set(wheels.values()))) == ("wheels", 17)
+    assert wheels["base-windows"] == f"warp_rnnt-{VERSION}-py3-none-win_amd64.whl"
 
 
 def test_a_tag_must_be_the_version():

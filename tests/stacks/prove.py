@@ -15,9 +15,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline import BuildError
-from pipeline.fetch import conda
-from pipeline.project import VERSION, read_sources
-from pipeline.system import cached, run, say, write_tree
+from pipeline.support.cache import cached
+from pipeline.support.project import VERSION, read_sources
+from pipeline.support.system import run, say, write_tree
+from pipeline.toolchain.fetch import conda
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,8 @@ STACKS = {
     "newest": Stack(("python=3.15",), ("torch",), latest=True),
 }
 TEST_TOOLS = ("pytest", "hypothesis", "numpy")
-# These test the build or the kernels' source, not the installed package.
-NOT_OF_THE_PACKAGE = ("tests/build_pipeline/", "tests/emulator/", "tests/stacks/")
+# These test the build, the docs or the C++ source, not the installed package.
+NOT_OF_THE_PACKAGE = ("build_pipeline", "docs", "emulator", "launcher", "platforms", "stacks")
 DESCRIBE = (
     "import platform, torch, warp_rnnt; "
     "print('Python', platform.python_version(), '+ torch', torch.__version__); "
@@ -69,7 +70,7 @@ def prove(name, dist, pytest_options):
 
         # The selector runs on this Python as well, though there may be no GPU for it to find.
         pip = ["-m", "pip", "install", "--no-index", "--no-cache-dir", "--no-deps"]
-        wheels = sorted(dist.glob(f"warp_rnnt*-{VERSION}-*{os.uname().machine}.whl"))
+        wheels = [f"warp-rnnt=={VERSION}", *sorted(dist.glob(f"warp_rnnt_*-{VERSION}-*.whl"))]
         python(*pip, "--find-links", dist, *wheels, "warp-rnnt-auto", WARP_RNNT_VARIANT="cpu")
         python("-m", "pip", "check")
         versions, location = python("-c", DESCRIBE).splitlines()[-2:]
@@ -80,9 +81,9 @@ def prove(name, dist, pytest_options):
         say(choice["explanation"].splitlines()[0])
         python("-m", "warp_rnnt", "doctor", live=True)
 
-        files = read_sources("tests", "examples", "benchmarks", "pyproject.toml")
-        write_tree(folder, {n: d for n, d in files.items() if not n.startswith(NOT_OF_THE_PACKAGE)})
-        python("-m", "pytest", "-q", "-m", "not gpu", *pytest_options, live=True)
+        write_tree(folder, read_sources("tests", "examples", "benchmarks", "pyproject.toml"))
+        ignored = [f"--ignore=tests/{name}" for name in NOT_OF_THE_PACKAGE]
+        python("-m", "pytest", "-q", "-m", "not gpu", *ignored, *pytest_options, live=True)
     return versions
 
 

@@ -80,8 +80,9 @@ def test_the_slow_path_warns_and_the_install_command_mends_it(dist, environment)
     chosen, warned = first_use(environment)
     assert warned == []
 
-    library = environment.packages / f"warp_rnnt_{chosen}/libwarp_rnnt_gpu.so"
-    library.write_bytes(library.read_bytes()[:50_000])
+    for code in (environment.packages / f"warp_rnnt_{chosen}").iterdir():
+        if code.name != "manifest.json":
+            code.write_bytes(code.read_bytes()[:50_000])
     backend, (warning,) = first_use(environment)
     assert backend == "portable"
     assert "truncated" in warning

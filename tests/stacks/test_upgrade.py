@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-archives = pytest.importorskip("pipeline.archives")
+archives = pytest.importorskip("pipeline.package.archives")
 
 OLD_LAYOUT = {
     "warp_rnnt/__init__.py": b"import warp_rnnt._C as core\n",

@@ -12,7 +12,7 @@ from pipeline import BuildError
 from pipeline.commands import cli
 from pipeline.matrix.orders import visible_gpus
 from pipeline.support.project import read_sources, requirements
-from pipeline.toolchain.python import python_with
+from pipeline.toolchain.fetch import python_with
 
 nox.needs_version = ">=2024.3.2"
 nox.options.sessions = ["tests", "lint"]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..support.project import VERSION
 from ..support.system import run
-from ..toolchain.python import python_with
+from ..toolchain.fetch import python_with
 
 _SCRIPT = """
 import math, sysconfig, warnings

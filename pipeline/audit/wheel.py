@@ -10,10 +10,9 @@ from pathlib import Path
 from .. import BuildError
 from ..compile.steps import Files
 from ..matrix.platforms import LIBRARIES, Platform
-from ..matrix.variants import Variant, matrix_json
+from ..matrix.variants import Variant, matrix_json, wheel_name
 from ..package.archives import read_wheel, record
 from ..package.manifest import MANIFEST
-from ..package.names import package_of, tags_of, wheel_name
 from ..support.project import CSRC, VERSION, exports, kernels, metadata
 from . import device, host
 
@@ -32,7 +31,7 @@ def _problems(wheel: Path, product: Platform | Variant, csrc: Path) -> Iterator[
         return
     if wheel.stat().st_size > MAX_BYTES:
         yield f"It has {wheel.stat().st_size:,} bytes, over the limit of {MAX_BYTES:,}."
-    files, package = read_wheel(wheel), package_of(product)
+    files, package = read_wheel(wheel), product.package
     info = f"{package}-{VERSION}.dist-info"
     if isinstance(product, Variant):
         own = [MANIFEST, *device.files_of(product)]
@@ -63,7 +62,7 @@ def _metadata_problems(files: Files, info: str, product: Platform | Variant) -> 
     project, variant = metadata(), isinstance(product, Variant)
     expected = {
         "METADATA": {
-            "Name": [package_of(product).replace("_", "-")],
+            "Name": [product.package.replace("_", "-")],
             "Version": [VERSION],
             "Requires-Python": [project["requires-python"]],
             "Requires-Dist": [f"warp-rnnt=={VERSION}"] if variant else project["dependencies"],
@@ -71,7 +70,7 @@ def _metadata_problems(files: Files, info: str, product: Platform | Variant) -> 
             "Provides-Extra": [],
         },
         "WHEEL": {
-            "Tag": [f"py3-none-{tag}" for tag in tags_of(product)],
+            "Tag": [f"py3-none-{tag}" for tag in product.tags],
             "Root-Is-Purelib": ["true" if variant else "false"],
         },
     }

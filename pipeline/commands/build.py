@@ -13,9 +13,8 @@ from .. import BuildError
 from ..audit.wheel import audit
 from ..matrix.orders import Order
 from ..matrix.platforms import Platform
-from ..matrix.variants import Matrix, Variant
+from ..matrix.variants import Matrix, Variant, wheel_name
 from ..package import selector, wheels
-from ..package.names import wheel_name
 from ..support.cache import locked
 from ..support.system import in_parallel, say, write_file
 

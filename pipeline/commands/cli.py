@@ -1,4 +1,4 @@
-"""The pipeline's command line. Its imports are late, so that mistakes are refused at once."""
+"""The pipeline's command line. Some imports are late, so that mistakes are refused at once."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ from pathlib import Path
 from .. import ROOT, BuildError
 from ..matrix import orders, variants
 from ..matrix.platforms import X86_64
+from ..package.index import write_index
 from ..support.system import say
+from . import views
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
@@ -28,25 +30,15 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     build.add_argument("--container", action="store_true", help="build the wheels in images")
     build.add_argument("--engine", choices=["docker", "podman"], help="default: the one installed")
     build.add_argument("--base-image", help="a Debian image to build the images on")
-    build.set_defaults(run=_build)
-
-    develop = commands.add_parser("develop", help="compile the host library into warp_rnnt/_lib")
-    develop.set_defaults(run=_develop)
-
+    commands.add_parser("develop", help="compile the host library into warp_rnnt/_lib")
     index = commands.add_parser("index", help="write a static package index")
     index.add_argument("--dist", type=Path, default=ROOT / "dist", help="default: dist/")
     index.add_argument("--out", type=Path, default=ROOT / "site", help="default: site/")
-    index.set_defaults(run=_index)
-
     fetch = commands.add_parser("fetch", help="fetch a toolchain and print its folder")
     fetch.add_argument("name", choices=[*known.base, *known.variants, *known.tools])
-    fetch.set_defaults(run=_fetch)
-
     jobs = commands.add_parser("jobs", help="print the release workflow's matrix")
     jobs.add_argument("tag", help="the tag being released, such as v1.0.0")
-    jobs.set_defaults(run=_jobs)
-
-    commands.add_parser("docs", help="rewrite the support table").set_defaults(run=_docs)
+    commands.add_parser("docs", help="rewrite the support table")
 
     options = parser.parse_args(arguments)
     if options.command == "build":
@@ -62,22 +54,44 @@ def main(arguments: Sequence[str]) -> None:
     # Unwinding removes partial files.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        options = parse(arguments)
-        options.run(options)
+        _run(parse(arguments))
     except BuildError as error:
         sys.exit(str(error))
     except KeyboardInterrupt:
         sys.exit("Interrupted. What was finished is kept.")
 
 
-def _build(options: argparse.Namespace) -> None:
+def _run(options: argparse.Namespace) -> None:
+    known = variants.load()
+    if options.command == "build":
+        _build(options, known)
+    elif options.command == "develop":
+        from .source import develop
+
+        develop()
+    elif options.command == "index":
+        say(f"Serve {options.out}. Its index is {write_index(options.dist, options.out)}")
+    elif options.command == "fetch":
+        from ..toolchain.fetch import install, tool
+
+        name = options.name
+        if name in known.variants and known.variants[name].platform == "cuda":
+            tool("fatbinary")  # an image has no network by the time that it packs
+        recipe = known.base.get(name) or known.tools.get(name) or known.variants[name].recipe
+        say(str(install(recipe, name)))
+    elif options.command == "jobs":
+        say(views.release_jobs(known, options.tag))
+    else:
+        views.SUPPORT_PAGE.write_text(views.support_page(known))
+
+
+def _build(options: argparse.Namespace, matrix: variants.Matrix) -> None:
     from ..audit.trial import try_out
     from ..package import container, wheels
     from . import build, source
 
     out = (options.out or ROOT / "dist").resolve()
     how = container.Builder(options.engine, options.base_image) if options.container else None
-    matrix = variants.load()
     outcomes = build.build(matrix, options.orders, out, how or wheels.build_wheel)
     built = {outcome.label: outcome.path for outcome in outcomes if outcome.path}
     try:
@@ -90,37 +104,3 @@ def _build(options: argparse.Namespace) -> None:
         say(f"\n{build.table(outcomes)}\n\nThe files are in {out}")
     if missing := [outcome.label for outcome in outcomes if not outcome.path]:
         raise BuildError(f"Not built: {', '.join(missing)}.")
-
-
-def _develop(options: argparse.Namespace) -> None:
-    from .source import develop
-
-    develop()
-
-
-def _index(options: argparse.Namespace) -> None:
-    from ..package.index import write_index
-
-    say(f"Serve {options.out}. Its index is {write_index(options.dist, options.out)}")
-
-
-def _fetch(options: argparse.Namespace) -> None:
-    from ..toolchain.fetch import install, tool
-
-    known, name = variants.load(), options.name
-    recipe = known.base.get(name) or known.tools.get(name) or known.variants[name].recipe
-    if name in known.variants and known.variants[name].platform == "cuda":
-        tool("fatbinary")  # an image has no network by the time that it packs
-    say(str(install(recipe, name)))
-
-
-def _jobs(options: argparse.Namespace) -> None:
-    from .views import release_jobs
-
-    say(release_jobs(variants.load(), options.tag))
-
-
-def _docs(options: argparse.Namespace) -> None:
-    from .views import SUPPORT_PAGE, support_page
-
-    SUPPORT_PAGE.write_text(support_page(variants.load()))

@@ -14,7 +14,7 @@ from pathlib import Path
 from .. import BuildError
 from ..compile import cuda, host, rocm
 from ..compile.steps import Files, Runner, run_afresh, run_cached
-from ..matrix.local import cuda_targets, rocm_targets
+from ..matrix.orders import cuda_targets, rocm_targets
 from ..matrix.platforms import LIBRARIES
 from ..matrix.targets import VARIABLES
 from ..matrix.variants import entry, matrix_json

@@ -7,8 +7,7 @@ import re
 
 from .. import ROOT, BuildError
 from ..matrix.orders import plan
-from ..matrix.variants import Matrix, Variant
-from ..package.names import wheel_name
+from ..matrix.variants import Matrix, Variant, wheel_name
 from ..support.project import VERSION
 
 SUPPORT_PAGE = ROOT / "docs" / "support.md"

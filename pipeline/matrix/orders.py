@@ -1,4 +1,4 @@
-"""Decides which wheels a command line asks for, and refuses what cannot be compiled."""
+"""Decides which wheels and targets are asked for, and refuses what cannot be compiled."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 
 from .. import BuildError
 from .platforms import PLATFORMS, X86_64, Platform
-from .targets import VARIABLES, Targets, parse, with_ptx
-from .variants import Matrix, Variant, suggest
+from .targets import VARIABLES, Targets, age, parse, with_ptx
+from .variants import Matrix, Variant, load, release_of, suggest
+
+_OLDEST = "sm_35"
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,8 @@ def plan(matrix: Matrix, names: Sequence[str], environ: Mapping[str, str]) -> li
     """
     known = [*(platform.label for platform in PLATFORMS.values()), *matrix.variants]
     names = [name for word in names for name in word.lower().replace(",", " ").split()]
-    platforms, variants = set(), {}
+    platforms: set[str] = set()
+    variants: dict[str, Variant] = {}
     for name in names or [name for name, variant in matrix.variants.items() if variant.default]:
         stem, dash, suffix = name.partition("-")
         if name == "all":
@@ -98,3 +101,50 @@ def check_buildable(matrix: Matrix, targets: Targets, can_build: Sequence[str], 
         f"{who} cannot compile for {', '.join(lacking)}: {'; '.join(elsewhere)}.\n"
         f"Set {variable} to some of {' '.join(can_build)}, or unset it."
     )
+
+
+def cuda_targets(
+    toolkit: str,
+    can_build: Sequence[str],
+    environ: Mapping[str, str],
+    find_gpus: Callable[[str], list[str]] = visible_gpus,
+) -> Targets:
+    """For a source install: those asked for, or the visible cards, or all that our wheels cover."""
+    released = load()
+    who = f"The nvcc of CUDA {toolkit}"
+    can_build = Targets.of(chip for chip in can_build if age(chip) >= age(_OLDEST)).machine
+    plain = [chip for chip in can_build if chip[-1].isdigit()]
+    if not plain:
+        raise BuildError(f"{who} lists no target from {_OLDEST} up.")
+    covered = {c for v in released.variants.values() for c in v.targets.machine}
+    everything = with_ptx([chip for chip in plain if chip in covered] or plain)
+
+    asked = override("cuda", environ, everything, find_gpus)
+    if not asked and not (gpus := find_gpus("cuda")):
+        return everything
+    wanted = asked or with_ptx(gpus)
+
+    names: list[str] = []
+    for name in wanted.machine + wanted.ptx:
+        chip = name.replace("compute_", "sm_")
+        older = [known for known in everything.machine if age(known) < age(chip)]
+        if chip not in can_build and chip[-1].isdigit() and older:
+            # A card that came out after the toolkit. Its driver can compile older PTX.
+            names += with_ptx(older[-1:]).ptx
+        elif asked or chip in can_build:
+            names.append(name)
+    # A card too old for the toolkit is left out, unless it was asked for or there is no other.
+    targets = Targets.of(names) if names else wanted
+    check_buildable(released, targets, can_build, who)
+    return targets
+
+
+def rocm_targets(
+    toolkit: str, environ: Mapping[str, str], find_gpus: Callable[[str], list[str]] = visible_gpus
+) -> Targets:
+    """For a source install: those asked for, or the visible cards, or the nearest wheel's."""
+    variants = [v for v in load().variants.values() if v.platform == "rocm"]
+    not_newer = [v for v in variants if release_of(v.toolkit) <= release_of(toolkit)]
+    everything = (not_newer[-1] if not_newer else variants[0]).targets
+    asked = override("rocm", environ, everything, find_gpus)
+    return asked or (Targets.of(gpus) if (gpus := find_gpus("rocm")) else everything)

@@ -13,6 +13,7 @@ class Platform:
     os: str
     cpu: str
     tags: tuple[str, ...]
+    package = "warp_rnnt"
 
     @property
     def label(self) -> str:

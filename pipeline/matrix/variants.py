@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from .. import ROOT, BuildError
-from ..support.project import read_toml
-from .platforms import PLATFORMS
+from ..support.project import VERSION, read_toml
+from .platforms import PLATFORMS, Platform
 from .targets import VARIABLES, Targets, parse, ptx_of
 
 _PREFIXES = {"cuda": "cu", "rocm": "rocm"}
@@ -51,6 +51,12 @@ class Variant:
     ptx_only: bool = False
     default: bool = False
     run_on: tuple[str, ...] = ()
+    tags = ("any",)
+
+    @property
+    def package(self) -> str:
+        """The one top-level folder of its wheel."""
+        return f"warp_rnnt_{self.name}"
 
     @property
     def targets(self) -> Targets:
@@ -86,6 +92,10 @@ def entry(
         "ptx": list(targets.ptx),
         "driver": driver,
     }
+
+
+def wheel_name(product: Platform | Variant) -> str:
+    return f"{product.package}-{VERSION}-py3-none-{'.'.join(product.tags)}.whl"
 
 
 def matrix_json() -> str:
@@ -168,7 +178,7 @@ def _check(
         if isinstance(value, list) and not all(isinstance(item, str) for item in value):
             raise BuildError(f"{where}{key} must be a list of strings, not {value!r}.")
         for item in value if isinstance(value, list) else [value]:
-            if key in _FORMATS and not re.fullmatch(_FORMATS[key][0], item):
+            if key in _FORMATS and not re.fullmatch(_FORMATS[key][0], str(item)):
                 raise BuildError(f"{where}{key} must be {_FORMATS[key][1]}, not {item!r}.")
     for key in required:
         if key not in table:

@@ -13,7 +13,7 @@ import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from ..support.system import replacing, write_file
+from ..support.system import write_file
 
 _TIMESTAMP = 1_577_836_800  # 2020: zip cannot hold dates before 1980
 
@@ -38,13 +38,14 @@ def write_wheel(path: Path, files: Mapping[str, bytes]) -> Path:
     """Writes `files`, which include the .dist-info folder, and adds its RECORD."""
     record_name = f"{'-'.join(path.name.split('-')[:2])}.dist-info/RECORD"
     contents = {**files, record_name: record(files, record_name)}
-    with replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+    wheel = io.BytesIO()
+    with zipfile.ZipFile(wheel, "w") as archive:
         for name in sorted(contents, key=lambda name: (".dist-info/" in name, name)):
             member = zipfile.ZipInfo(name, time.gmtime(_TIMESTAMP)[:6])
             mode = 0o755 if name.endswith((".so", ".dylib")) else 0o644
             member.external_attr = (stat.S_IFREG | mode) << 16
             archive.writestr(member, contents[name], zipfile.ZIP_DEFLATED)
-    return path
+    return write_file(path, wheel.getvalue())
 
 
 def read_sdist(path: Path) -> dict[str, bytes]:

@@ -7,20 +7,21 @@ import os
 import shutil
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from .. import BuildError
-from ..matrix.platforms import Platform
-from ..matrix.variants import Variant
+from ..matrix.platforms import PLATFORMS, Platform
+from ..matrix.targets import Targets
+from ..matrix.variants import Variant, load, wheel_name
 from ..support.project import VERSION, requirements
 from ..support.system import run, say, write_tree
-from .names import wheel_name
-from .wheels import sdist_files
+from . import wheels
 
 _PYPROJECT = b"""\
 [build-system]
 requires = []
-build-backend = "pipeline.package.backend"
+build-backend = "pipeline.package.container"
 backend-path = ["source"]
 
 [tool.cibuildwheel]
@@ -83,7 +84,16 @@ def staged_project(product: Platform | Variant) -> dict[str, bytes]:
     """A project whose one product is this wheel. The sdist lies in its source/ folder."""
     targets = str(product.listed).split() if isinstance(product, Variant) else []
     return {
-        **{f"source/{name}": data for name, data in sdist_files().items()},
+        **{f"source/{name}": data for name, data in wheels.sdist_files().items()},
         "order.json": json.dumps([product.name, *targets]).encode(),
         "pyproject.toml": _PYPROJECT,
     }
+
+
+def build_wheel(
+    wheel_directory: str, config_settings: object = None, metadata_directory: object = None
+) -> str:
+    """The build backend of a staged project, which runs inside the image."""
+    name, *targets = json.loads(Path("order.json").read_bytes())
+    product = PLATFORMS.get(name) or replace(load().variants[name], listed=Targets.of(targets))
+    return wheels.build_wheel(product, Path(wheel_directory)).name

@@ -11,12 +11,11 @@ from .. import ROOT
 from ..compile import cuda, host, rocm
 from ..compile.steps import Files
 from ..matrix.platforms import LIBRARIES, Platform
-from ..matrix.variants import Variant, matrix_json
+from ..matrix.variants import Variant, matrix_json, wheel_name
 from ..support.project import CSRC, VERSION, metadata, read_sources, read_tree
 from ..support.system import run
 from .archives import write_sdist, write_wheel
 from .manifest import MANIFEST, manifest
-from .names import package_of, tags_of, wheel_name
 
 
 def build_wheel(product: Platform | Variant, folder: Path, csrc: Path = CSRC) -> Path:
@@ -32,10 +31,10 @@ def build_wheel(product: Platform | Variant, folder: Path, csrc: Path = CSRC) ->
         files["_lib/matrix.json"] = matrix_json().encode()
         about = _from_setuptools()["PKG-INFO"]
 
-    package, pure = package_of(product), str(isinstance(product, Variant)).lower()
+    package, pure = product.package, str(isinstance(product, Variant)).lower()
     info = f"{package}-{VERSION}.dist-info"
     header = f"Wheel-Version: 1.0\nGenerator: warp-rnnt\nRoot-Is-Purelib: {pure}\n"
-    tags = "".join(f"Tag: py3-none-{tag}\n" for tag in tags_of(product))
+    tags = "".join(f"Tag: py3-none-{tag}\n" for tag in product.tags)
     members = {
         **{f"{package}/{name}": data for name, data in files.items()},
         f"{info}/METADATA": about,

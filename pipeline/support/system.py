@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import shlex
 import subprocess
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import TypeVar
@@ -64,19 +62,12 @@ def write_tree(folder: Path, files: Mapping[str, bytes]) -> None:
         (folder / name).write_bytes(data)
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a hidden path to write, which takes the place of `path` only once it is whole."""
+def write_file(path: Path, data: bytes) -> Path:
+    """Writes under a hidden name, which takes the place of `path` only once the file is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        yield partial
-        os.replace(partial, path)
+        partial.write_bytes(data)
+        return partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-
-
-def write_file(path: Path, data: bytes) -> Path:
-    with replacing(path) as partial:
-        partial.write_bytes(data)
-    return path

@@ -11,6 +11,7 @@ from pathlib import Path
 from .. import BuildError
 from ..matrix.variants import Recipe, load
 from ..support.cache import cache_root, cached, locked
+from ..support.project import requirements
 from ..support.system import run, say
 
 
@@ -69,3 +70,16 @@ def _drop_rpath(prefix: Path) -> None:
         text = specs.read_text()
         specs.unlink()  # it may be a hard link into the package cache
         specs.write_text(re.sub(rf"-rpath {re.escape(str(prefix))}/lib\b", "", text))
+
+
+def python_with(*groups: str) -> Path:
+    """The interpreter of an environment that holds these dependency groups."""
+    wanted = requirements(*groups)
+
+    def fill(folder: Path) -> None:
+        say(f"Installing {' '.join(wanted)} into {folder}")
+        run([sys.executable, "-m", "virtualenv", folder])
+        pip = [folder / "bin/python", "-m", "pip", "install", "--no-compile"]
+        run([*pip, *wanted], live=sys.stdout.isatty())
+
+    return cached("python", (sys.base_prefix, sys.version, wanted), fill) / "bin/python"

@@ -11,9 +11,9 @@ import pytest
 from pipeline.commands import build
 from pipeline.matrix import orders
 from pipeline.matrix.targets import Targets
+from pipeline.matrix.variants import wheel_name
 from pipeline.package import container, wheels
 from pipeline.package.archives import read_sdist, read_wheel
-from pipeline.package.names import wheel_name
 from pipeline.support.cache import cache_root
 from pipeline.support.system import run, write_tree
 

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -11,7 +12,7 @@ from pipeline import ROOT, BuildError
 from pipeline.compile.host import Compiler, library
 from pipeline.compile.steps import with_headers
 from pipeline.support.cache import cached
-from pipeline.support.system import replacing, write_tree
+from pipeline.support.system import write_file
 
 from .helpers import TINY_CSRC
 
@@ -41,12 +42,15 @@ def test_builds_at_once_fill_a_folder_once_and_all_see_it_whole():
     assert (list(seen), len(fills)) == (["whole"] * 4, 1)
 
 
-def test_an_interrupted_write_keeps_the_old_file(tmp_path):
-    wheel = tmp_path / "dist" / "a.whl"
-    write_tree(wheel.parent, {wheel.name: b"old"})
-    with pytest.raises(KeyboardInterrupt), replacing(wheel) as partial:
-        partial.write_bytes(b"half")
+def test_an_interrupted_write_keeps_the_old_file(tmp_path, monkeypatch):
+    def half(path, data):
+        path.write_text("half")
         raise KeyboardInterrupt
+
+    wheel = write_file(tmp_path / "dist" / "a.whl", b"old")
+    monkeypatch.setattr(Path, "write_bytes", half)
+    with pytest.raises(KeyboardInterrupt):
+        write_file(wheel, b"new")
     assert {path: path.read_bytes() for path in wheel.parent.iterdir()} == {wheel: b"old"}
 
 

@@ -12,7 +12,7 @@ import pytest
 from pipeline import BuildError
 from pipeline.audit.device import kernels_in
 from pipeline.commands import source
-from pipeline.matrix.local import cuda_targets, rocm_targets
+from pipeline.matrix.orders import cuda_targets, rocm_targets
 from pipeline.support.system import run, write_tree
 from pipeline.toolchain import fetch, local
 

@@ -94,7 +94,7 @@ bool weigh_other_rows(const SimpleGrid<Real>& grid, const InputRow* rows, int co
       const SumGradient<Real>& cell = grid.sum_gradient(rows[i], other);
       factors[loaded][i] = cell.product_factor();
       needed |= factors[loaded][i] != 0;
-      faint |= cell.is_faint();
+      faint |= cell.faint_factor() != 0;
     }
     if (needed) load_row(grid, n, !of_lm, other, first, others.at[loaded++]);
     if (loaded < kTileRows && other < last) continue;
@@ -102,6 +102,25 @@ bool weigh_other_rows(const SimpleGrid<Real>& grid, const InputRow* rows, int co
     loaded = 0;
   }
   return faint;
+}
+
+template <typename Real>
+void add_faint_cells(const SimpleGrid<Real>& grid, const InputRow& row, int first, int columns,
+                     Real* sums) {
+  const RowPasses<Real>& passes = best_passes();
+  const int n = row.utterance;
+  const Real* own = grid.centred(n, row.of_lm, row.place) + first;
+  for (int other = 0; other <= grid.extra_place(n, !row.of_lm); ++other) {
+    const SumGradient<Real> cell = grid.sum_gradient(row, other);
+    if (cell.faint_factor() == 0) continue;
+    const Real* theirs = grid.centred(n, !row.of_lm, other) + first;
+    Real terms[Tile<Real>::kColumns];
+    for (int i = 0; i < columns; ++i) terms[i] = own[i] + theirs[i];
+    passes.gradient(terms, terms, columns, {cell.maximum, cell.factor, 1, largest<Real>()});
+    const int label = grid.label_column(n, row.of_lm ? row.place : other) - first;
+    if (within(label, columns)) terms[label] = 0;
+    for (int i = 0; i < columns; ++i) sums[i] += terms[i];
+  }
 }
 
 // An item is a tile of one input's gradient.
@@ -129,9 +148,9 @@ int input_gradient(Cpu cpu, const SimpleGrid<Real>& grid, bool of_lm) {
         Real own[Tile<Real>::kColumns];
         passes.exponentiate(grid.centred(n, of_lm, rows[i].place) + first, own, columns);
         for (int k = 0; k < columns; ++k) sums.at[i][k] *= own[k];
+        if (faint) add_faint_cells(grid, rows[i], first, columns, sums.at[i]);
       }
       const GradientTile<Real> tile = {grid, rows[i], first, columns, sums.at[i]};
-      if (faint) tile.add_faint_cells(0, 1);
       tile.add_arcs();
       tile.write(0, 1);
     }

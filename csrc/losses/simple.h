@@ -27,7 +27,7 @@ struct alignas(16) SumGradient {
   Real label;
 
   WRNNT_INLINE Real product_factor() const { return maximum < kFaint ? 0 : factor; }
-  WRNNT_INLINE bool is_faint() const { return maximum < kFaint && factor != 0; }
+  WRNNT_INLINE Real faint_factor() const { return maximum < kFaint ? factor : 0; }
 };
 
 // One row of am or of lm, or the extra one.
@@ -107,18 +107,21 @@ struct SimpleGrid {
     return label == batch.scores.blank ? int(kNoLabel) : label;
   }
 
-  // Records a cell's sum, given that of exp(logit) off its arcs. Returns whether it is faint, and
-  // so still to be summed.
-  WRNNT_INLINE bool record_sum(int n, int frame, int position, double others) const {
+  // Records a cell's sum, given that of exp(logit - shift) off its arcs. Returns whether it is
+  // faint, so that a sum without a shift will not do.
+  WRNNT_INLINE bool record_sum(int n, int frame, int position, double others,
+                               double shift = 0) const {
     const int column = label_column(n, position);
     const Real blank = logit(n, frame, position, batch.scores.blank);
     const Real label = column == kNoLabel ? -infinity<Real>() : logit(n, frame, position, column);
     const Real high = greater(blank, label), low = blank > label ? label : blank;
     // If the others outweigh both arcs, their sum stands in for the maximum.
-    const Real maximum = greater(Real(logarithm(others)), high);
-    const double rest = others * exponential(-double(maximum)) + exponential(low - maximum);
+    const Real maximum = greater(Real(logarithm(others) + shift), high),
+               offset = offset_for(maximum);
+    const double scaled = others == 0 ? 0 : others * exponential(shift - offset);
+    const double rest = scaled + exponential(low - offset);
     sum(n, frame, position) = {
-        maximum, Real(maximum == high ? rest : (rest - 1) + exponential(high - maximum))};
+        maximum, Real(maximum == high ? rest : (rest - 1) + exponential(high - offset))};
     return maximum < kFaint;
   }
 

@@ -87,7 +87,7 @@ struct SumArcGradients {
   }
 };
 
-// Completes some columns of a row's gradient. `values` starts as the matrix product's part.
+// Completes some columns of a row's gradient. `values` starts as the part off the arcs.
 template <typename Real>
 struct GradientTile {
   const SimpleGrid<Real>& grid;
@@ -95,23 +95,6 @@ struct GradientTile {
   int first;
   int columns;
   Real* values;
-
-  // Lanes share the columns.
-  WRNNT_INLINE void add_faint_cells(int lane, int lanes) const {
-    if (!grid.has_gradient(row)) return;
-    const int n = row.utterance;
-    const Real* own = grid.centred(n, row.of_lm, row.place) + first;
-    for (int other = 0; other <= grid.extra_place(n, !row.of_lm); ++other) {
-      const SumGradient<Real> cell = grid.sum_gradient(row, other);
-      if (!cell.is_faint()) continue;
-      const Real* theirs = grid.centred(n, !row.of_lm, other) + first;
-      const int label = grid.label_column(n, row.of_lm ? row.place : other) - first;
-      for (int i = lane; i < columns; i += lanes) {
-        const Real term = cell.factor * exponential(own[i] + theirs[i] - cell.maximum);
-        values[i] += i == label ? 0 : term;
-      }
-    }
-  }
 
   // For one thread.
   WRNNT_INLINE void add_arcs() const {

@@ -105,7 +105,7 @@ struct ScatterPositionsKernel {
   JointTile<Stored> tile;
 };
 
-constexpr int kSimpleThreads = 128;
+constexpr int kSimpleThreads = 128, kSimpleWarps = kSimpleThreads / kWarp;
 constexpr int kSumFrames = 64, kSumPositions = 32;
 
 template <typename Real>

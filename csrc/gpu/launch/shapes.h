@@ -45,7 +45,8 @@ inline int prepare(Gpu gpu, const Plan& plan, const wrnnt_indices& indices, int*
 
 // Enough to pay for the once-a-cell work and its latency, and little enough to balance the load.
 constexpr Offset kWarpBytes = 32 << 10;
-constexpr Offset kSpanBytes = 16 << 10;
+template <typename Stored>
+constexpr Offset kSpanBytes = sizeof(Stored) == 2 ? 24 << 10 : 16 << 10;
 
 template <typename Stored, bool kHat, typename Real>
 int rows_to_arcs(Gpu gpu, const Batch<Real>& batch, const wrnnt_rows& rows) {
@@ -74,7 +75,8 @@ int rows_gradient(Gpu gpu, const Batch<Real>& batch, const wrnnt_rows& rows,
   // Whole cache lines, and few enough rows that each gets a thread wherever the span starts.
   constexpr Offset kLine = 128 / sizeof(Stored);
   const Offset most = (kGradientThreads - 1) * Offset(rows.columns);
-  const Offset span = clamped(most / kLine * kLine, kLine, kSpanBytes / Offset(sizeof(Stored)));
+  const Offset span =
+      clamped(most / kLine * kLine, kLine, kSpanBytes<Stored> / Offset(sizeof(Stored)));
   const Offset blocks = divide_up(Offset(rows.count) * rows.columns, span);
   if (rows.columns >= kSize && (!from_logits(batch) || is_packet_aligned(rows.scores))) {
     return launch(gpu, blocks,

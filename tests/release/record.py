@@ -44,8 +44,8 @@ def _modules(folder):
 
 def _names():
     for name in surface.public_names():
-        value = find(name)
-        pickled = pickle.dumps(value, protocol=0).decode() if callable(value) else None
+        value, by_name = find(name), surface.is_pickled_by_name(name)
+        pickled = pickle.dumps(value, protocol=0).decode() if by_name else None
         yield {"name": name, **surface.describe(value), "pickle": pickled}
 
 

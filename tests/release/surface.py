@@ -36,6 +36,13 @@ def _methods(cls):
     return sorted(name for name in names if inspect.isfunction(getattr(cls, name)))
 
 
+def is_pickled_by_name(name):
+    """Functions and classes are. A module's method is pickled as an attribute of its instance."""
+    owner = find(name.rpartition(".")[0])
+    is_method = inspect.isclass(owner) and issubclass(owner, torch.nn.Module)
+    return callable(find(name)) and not is_method
+
+
 def describe(value):
     """A class's outside bases, and a callable's parameters as [name, kind, default's repr]."""
     if not callable(value):

@@ -43,12 +43,12 @@ def test_released_names_are_still_exported():
 @pinned("names")
 def test_an_old_pickled_reference_loads(row):
     if row["pickle"] is None:
-        assert not callable(find(row["name"]))
+        assert not surface.is_pickled_by_name(row["name"])
     else:
         assert pickle.loads(row["pickle"].encode()) is find(row["name"])
 
 
-@pytest.mark.parametrize("name", [n for n in surface.public_names() if callable(find(n))])
+@pytest.mark.parametrize("name", list(filter(surface.is_pickled_by_name, surface.public_names())))
 def test_a_new_pickled_reference_names_public_paths(name):
     assert private_paths(find(name)) == []
     assert pickle.loads(pickle.dumps(find(name))) is find(name)

@@ -115,7 +115,7 @@ class _PickedLogProbs(torch.autograd.Function):
 def _picked(logits: Tensor, symbols: Tensor, blank: int) -> Tensor:
     """(B, T, positions, 2): the log-probabilities of each row's symbol and of its blank."""
     columns = torch.stack([symbols, torch.full_like(symbols, blank)], 3)
-    picked: Tensor = _PickedLogProbs.apply(logits, columns)
+    picked: Tensor = _PickedLogProbs.apply(logits, columns)  # type: ignore[no-untyped-call]
     return picked
 
 

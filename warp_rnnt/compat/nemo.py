@@ -103,7 +103,8 @@ class TDTLossNumba(_Loss):
         self, acts: Tensor, indices: tuple[Tensor, Tensor, Tensor], options: Options
     ) -> Tensor:
         # One draw at every call, as in NeMo, so that a seeded run makes the same choices.
-        if random.random() < as_finite("omega", self.omega):
+        draw, omega = random.uniform(0, 1), as_finite("omega", self.omega)
+        if omega > 0 and draw < omega:  # without omega, torch.compile sees no branch
             check_floats("acts", acts)
             if acts.dim() > 0:  # or else the loss says what shape it needs
                 with_durations = tdt.with_durations(options, self.durations)

@@ -9,14 +9,15 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ._backends.memory import to_device
 from ._backends.problem import Indices, real_dtype
+from ._backends.tensors import dense, readable
 from ._core.arguments import as_finite, as_indices, as_integer, check_blank, check_floats
 from ._core.dispatch import job_for
+from ._core.faults import raise_fault
 from ._core.lengths import length_indices
-from ._core.loss import prepare
 from ._core.operation import NoSettings
 from ._core.options import GATHERED, Options
-from ._core.tensors import dense, readable, to_device
 from ._losses.plain import PLAIN
 
 __all__ = ["rnnt_loss", "rnnt_loss_compact", "rnnt_loss_compact_backward"]
@@ -85,7 +86,9 @@ def rnnt_loss_compact(
         xs, indices = readable(xs), length_indices(ys, xn, yn, None, options)
         # This vouches for the lengths and labels that are used as indices below.
         job = job_for(PLAIN, (xs,), indices, options, NoSettings(), False)
-        prepare(job, indices, PLAIN.new_state(job))
+        stages, used = job.solver.stages(PLAIN.new_state(job)), PLAIN.used_indices(indices, options)
+        if stages.prepare(used, True) or stages.late_fault():
+            raise_fault(job.problem, used, options.named())
         ys, xn, yn = (to_device(dense(x), xs.device) for x in indices if x is not None)
         if options.blank == GATHERED:
             blank, ys = 0, torch.ones_like(ys)

@@ -161,6 +161,20 @@ def test_a_side_stream(device):
 
 
 @on("gpu")
+def test_a_bad_label_is_found_behind_queued_work(device):
+    good = random_batch(SIZES, 6).to(device)
+    bad = good._replace(labels=good.labels + 6)
+    for batch in good, bad, good:
+        torch.cuda._sleep(20_000_000)
+        with (
+            pytest.raises(ValueError, match="Utterance 0")
+            if batch is bad
+            else contextlib.nullcontext()
+        ):
+            warp_rnnt.rnnt_loss(*batch)
+
+
+@on("gpu")
 def test_a_device_that_is_not_current(device):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")

@@ -51,9 +51,9 @@ def rnnt_loss(
         from_logits: Apply log-softmax here, which is faster and takes a third of the memory.
         delay_penalty: Adds lambda * ((T_n - 1) / 2 - t) to the label arcs of frame t.
         zero_infinity: An utterance with no path costs 0, not +inf. Its gradient is 0 either way.
-        check: Raise ValueError for bad lengths or labels, which takes one small read-back
-            unless they are all on the CPU. If False, and during graph capture, nothing
-            synchronises and a bad utterance costs NaN.
+        check: Raise ValueError for bad lengths or labels, which waits for earlier work on the
+            GPU unless they are all on the CPU. If False, and during graph capture, nothing waits
+            and a bad utterance costs NaN.
         topology: "regular": a label takes no frame. "modified": it takes one. "constrained": it
             takes one, and pays for the blank of the next position in its own frame.
         hat: Normalise logits as the hybrid autoregressive transducer does: the blank has a

@@ -30,10 +30,15 @@ class Stages(ABC):
 
     @abstractmethod
     def prepare(self, indices: Indices, check: bool) -> bool:
-        """Copy the indices, which may be on any device, into the state.
+        """Copy the indices, which may have any strides and be on any device, into the state.
 
-        With `check`, return whether any are bad. Otherwise return False, and wait for nothing.
+        With `check`, return whether any is known to be bad. Otherwise, and during graph capture,
+        return False. The later stages are safe either way.
         """
+
+    def late_fault(self) -> bool:
+        """Whether a check that `prepare` left running has found a bad index. This may wait."""
+        return False
 
     @abstractmethod
     def rows_to_arcs(

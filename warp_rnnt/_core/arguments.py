@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._backends.problem import MAX_INDEX, MAX_JUMPS, TOPOLOGIES
-from .tensors import refuse_distributed
+from .._backends.tensors import refuse_distributed
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from .._backends.problem import GRADIENT, Indices
+from .._backends.tensors import aligned, readable
 from .operation import Job
-from .tensors import aligned, readable
 
 
 def refuse_second_derivative(*_: object) -> NoReturn:

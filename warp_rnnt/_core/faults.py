@@ -16,6 +16,7 @@ from .._backends.problem import (
     Layout,
     Problem,
 )
+from .._backends.tensors import dense
 from .options import Names
 
 
@@ -173,6 +174,7 @@ def find_fault(problem: Problem, indices: Indices, names: Names) -> str | None:
 
 
 def raise_fault(problem: Problem, indices: Indices, names: Names) -> NoReturn:
+    indices = Indices(*[x if x is None else dense(x) for x in indices])
     raise ValueError(
         find_fault(problem, indices, names)
         or "Labels, lengths or ranges changed while they were being checked. Do not write to them "

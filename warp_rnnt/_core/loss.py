@@ -9,21 +9,12 @@ import torch
 from torch import Tensor
 
 from .._backends.interface import Backend, Stages
+from .._backends.memory import to_device
 from .._backends.problem import LOG_PROBS, Indices, Problem, Scores, real_dtype
+from .._backends.tensors import dense, readable
 from .faults import raise_fault
 from .operation import Inputs, Job, Operation
 from .options import Options
-from .tensors import dense, is_capturing, readable, to_device
-
-
-def prepare(job: Job, indices: Indices, state: Sequence[Tensor]) -> Stages:
-    """Copy the indices into the state, and raise if they are to be checked and are bad."""
-    indices = job.operation.used_indices(indices, job.options)
-    indices = Indices(*[tensor if tensor is None else dense(tensor) for tensor in indices])
-    stages = job.solver.stages(state)
-    if stages.prepare(indices, job.options.check and not is_capturing(job.device)):
-        raise_fault(job.problem, indices, job.options.named())
-    return stages
 
 
 class Loss(Operation):
@@ -41,6 +32,10 @@ class Loss(Operation):
         if scores.normalization == LOG_PROBS:
             return 0.0  # skipping saves nothing where rows are not read
         return 2.0**-59 if scores.dtype == torch.float64 else 2.0**-30  # 1/64 of a rounding error
+
+    def used_indices(self, indices: Indices, options: Options) -> Indices:
+        """Without those whose values mean nothing."""
+        return indices
 
     def result_count(self, options: Options) -> int:
         return 4 if options.best_path else 3 if options.occupancies else 1 + options.average_frames
@@ -76,12 +71,16 @@ class Loss(Operation):
     ) -> list[Tensor]:
         options = job.options
         results = self.new_results(job.problem, options, job.device)
-        stages = prepare(job, indices, state)
+        stages, used = job.solver.stages(state), self.used_indices(indices, options)
+        if stages.prepare(used, options.check):
+            raise_fault(job.problem, used, options.named())
         self.to_arcs(job, stages, inputs, kept)
         if options.best_path:
             stages.best_path(*results)
-            return results
-        stages.sweep(results[0])
+        else:
+            stages.sweep(results[0])
+        if stages.late_fault():
+            raise_fault(job.problem, used, options.named())
         if options.occupancies:
             stages.occupancies(results[1], results[2])
         elif options.average_frames and indices.frames_lengths is not None:

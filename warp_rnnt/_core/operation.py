@@ -62,10 +62,6 @@ class Operation(ABC):
     def count_cells(self, job: Job, indices: Indices) -> int:
         return job.problem.layout.cells
 
-    def used_indices(self, indices: Indices, options: Options) -> Indices:
-        """Without those whose values mean nothing."""
-        return indices
-
     def result_count(self, options: Options) -> int:
         return 1
 

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from .._backends.problem import Indices, Layout, Problem, Scores
+from .._backends.tensors import aligned, readable, refuse_distributed
 from .arguments import check_size
 from .autograd import refuse_second_derivative
 from .op_arguments import MOST_INPUTS, SCHEMA, Call, decode
 from .operation import Job
 from .options import describe_problem
-from .tensors import aligned, readable, refuse_distributed
 
 AVAILABLE = hasattr(getattr(torch, "library", None), "custom_op")
 

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from .._backends.interface import Stages
 from .._backends.problem import ARCS, Indices, Layout, Scores
+from .._backends.tensors import dense
 from .._core.dispatch import register, run
 from .._core.loss import Loss
 from .._core.operation import Inputs, Job
 from .._core.options import Options, describe_scores
 from .._core.regions import arcs_dtype, arcs_layout, arcs_topology, region_indices
-from .._core.tensors import dense
 
 
 class LogWeight(Loss):

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from .._backends.interface import Stages
 from .._backends.problem import ROWS, Indices, Layout, Scores
+from .._backends.tensors import dense
 from .._core.arguments import check_blank, check_floats
 from .._core.dispatch import register, run
 from .._core.lengths import length_indices, rows_layout
 from .._core.loss import Loss, gradient_of_rows
 from .._core.operation import Inputs, Job
 from .._core.options import GATHERED, Options, describe_scores
-from .._core.tensors import dense
 
 
 def check_hat(options: Options) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._backends.interface import Backend
+from .._backends.memory import is_capturing, to_device
 from .._backends.problem import (
     REGIONS,
     REGULAR,
@@ -19,6 +20,7 @@ from .._backends.problem import (
     Scores,
     real_dtype,
 )
+from .._backends.tensors import dense
 from .._core import tracing
 from .._core.arguments import as_indices, check_same_device, check_size
 from .._core.dispatch import register, run
@@ -33,7 +35,6 @@ from .._core.regions import (
     check_ranges,
     region_indices,
 )
-from .._core.tensors import dense, is_capturing, to_device
 
 _OCCUPANCIES = ("px_grad", "py_grad")
 

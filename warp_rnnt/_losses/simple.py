@@ -9,13 +9,13 @@ from torch import Tensor
 
 from .._backends.interface import Stages
 from .._backends.problem import SUMS, Indices, Layout, Scores, Sums, real_dtype
+from .._backends.tensors import dense
 from .._core.arguments import check_same_device
 from .._core.dispatch import register, run
 from .._core.loss import Loss
 from .._core.operation import Inputs, Job
 from .._core.options import Options, describe_scores
 from .._core.regions import check_axes, check_positions, region_indices, symbols_layout
-from .._core.tensors import dense
 
 _ROUNDING = 2.0**-23  # the scales may have passed through float32
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._backends.interface import Stages
 from .._backends.problem import ROWS, Indices, Layout, Scores
+from .._backends.tensors import dense
 from .._core.arguments import as_durations, check_blank, check_floats, check_same_device
 from .._core.dispatch import register, run
 from .._core.lengths import length_indices, rows_layout
@@ -15,7 +16,6 @@ from .._core.loss import Loss, gradient_of_rows
 from .._core.operation import Inputs, Job
 from .._core.options import Options, describe_scores
 from .._core.slices import common_base
-from .._core.tensors import dense
 
 
 def as_tdt_durations(given: Iterable[int]) -> tuple[int, ...]:

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .._backends.memory import is_capturing
 from .._backends.problem import Indices, real_dtype
 from .._core.arguments import as_finite, as_indices, as_integer, as_topology
 from .._core.faults import find_fault
 from .._core.operation import Operation
 from .._core.options import Options
 from .._core.regions import check_axes, region_indices
-from .._core.tensors import is_capturing
 from .._core.tracing import is_compiling
 from .._losses import pruned, simple
 

@@ -214,3 +214,15 @@ def test_gradcheck(device):
         lambda *leaves: warp_rnnt.joint_rnnt_loss(*leaves, *problem[4:]),
         problem.leaves(),
     )
+
+
+@on("gpu")
+@pytest.mark.parametrize(("width", "vocabulary"), [(8, 1001), (4096, 2101)], ids=["tall", "wide"])
+def test_large_half_tiles_and_layers(device, width, vocabulary):
+    """Many logits sum the bias by a product, and a large weight is summed in pieces."""
+    sizes = [(401, 50), (333, 60)] if width == 8 else [(9, 4), (7, 2)]
+    problem = random_problem(sizes, width=width, vocabulary=vocabulary)
+    with autocast(device, torch.float16):
+        ours = fused(problem, device)
+    for name, our, true in zip(NAMES, ours[1], plain(problem, device)[1]):
+        assert error(our, true.double()) < 8 * torch.finfo(torch.float16).eps, name

@@ -5,7 +5,7 @@ import torch
 from harness import needs_torch, on
 from reference import assert_same_bits
 
-from warp_rnnt._core import loss
+from warp_rnnt._backends.native.stages import NativeStages
 from warp_rnnt._losses import pruning
 from warp_rnnt.compat import fast_rnnt
 
@@ -103,8 +103,9 @@ def test_bad_ranges(device, name):
 
 @pytest.fixture
 def unchecked(monkeypatch):
-    for module in loss, pruning:
-        monkeypatch.setattr(module, "is_capturing", lambda _: True)
+    prepare = NativeStages.prepare
+    monkeypatch.setattr(NativeStages, "prepare", lambda self, given, _: prepare(self, given, False))
+    monkeypatch.setattr(pruning, "is_capturing", lambda _: True)
 
 
 @pytest.mark.usefixtures("unchecked")

@@ -10,14 +10,15 @@ from torch import Tensor
 
 from ..interface import Joint, Stages
 from ..memory import address, is_capturing, to_device
-from ..problem import ACTIVATIONS, Indices, Network, Selection, Sums
+from ..problem import ACTIVATIONS, REGIONS, Indices, Network, Selection, Sums
+from ..tensors import dense
 from .abi import DTYPES, CCall, CHidden, CIncoming, CIndices, CJoint, CPath, CRows, CSums
+from .flags import Flags
 
 if TYPE_CHECKING:
     from .solver import NativeSolver
 
 _CPU = torch.device("cpu")
-_ONLY_CPU = {_CPU}
 _ABSENT = (None, 0)
 
 
@@ -34,10 +35,12 @@ def _c_indices(indices: Indices, device: torch.device) -> CIndices:
 
 
 class NativeStages(Stages):
+    scratch: Tensor | None = None
+    flags: Flags | None = None
+
     def __init__(self, solver: NativeSolver, state: Tensor) -> None:
         self.solver, self.device, self.state = solver, solver.device, state
         self.call = solver.new_call(address(state, solver.device))
-        self.scratch: Tensor | None = None
 
     def _reserve(self, size: int) -> None:
         if size and self.scratch is None:
@@ -47,31 +50,47 @@ class NativeStages(Stages):
     def prepare(self, indices: Indices, check: bool) -> bool:
         solver, device = self.solver, self.device
         self._reserve(solver.sizes.forward_scratch)
-        devices = {tensor.device for tensor in indices if tensor is not None}
-        if solver.gpu < 0 and devices <= _ONLY_CPU:
-            return self._prepare_on_host(self.call, indices) and check
-        if solver.on_gpu and devices == _ONLY_CPU and not is_capturing(device):
-            # A fresh buffer, which torch keeps until the copy has run.
-            size = solver.sizes.plan
-            plan = torch.empty(size, dtype=torch.uint8, device=_CPU, pin_memory=True)
-            call = CCall(solver.c_address, None, None, -1, 1, address(plan, _CPU))
-            bad = self._prepare_on_host(call, indices)
-            self.state[:size].copy_(plan, non_blocking=True)
-            return bad and check
-        if devices != {device}:
-            indices = Indices(*[x if x is None else to_device(x, device) for x in indices])
-        faults = (
-            self.state.new_empty(solver.problem.layout.utterances, dtype=torch.int32)
-            if check
-            else None
-        )
-        solver.run("prepare", self.call, _c_indices(indices, device), address(faults, device))
-        # Read back now, so that the host waits for this tiny kernel and runs ahead of the rest.
-        return faults is not None and any(faults.tolist())
+        capturing = solver.on_gpu and is_capturing(device)
+        try:
+            c_indices = _c_indices(indices, device)
+        except TypeError:  # Some cannot be read in place.
+            given = [x for x in indices if x is not None]
+            if solver.on_gpu and not capturing and all(x.device == _CPU for x in given):
+                return self._send_plan(indices) and check
+            indices = Indices(*[x if x is None else to_device(dense(x), device) for x in indices])
+            c_indices = _c_indices(indices, device)
+        layout = solver.problem.layout
+        if capturing or not check:
+            solver.run("prepare", self.call, c_indices, None)
+        elif solver.gpu < 0:
+            return self._prepare_on_host(self.call, c_indices)
+        elif layout.kind != REGIONS:
+            self.flags = Flags.take(layout.utterances, solver.on_gpu)
+            solver.run("prepare", self.call, c_indices, self.flags.address)
+        else:
+            # Several kernels write these, so only the stream can say when they are final.
+            faults = self.state.new_empty(layout.utterances, dtype=torch.int32)
+            solver.run("prepare", self.call, c_indices, address(faults, device))
+            return any(faults.tolist())
+        return False
 
-    def _prepare_on_host(self, call: CCall, indices: Indices) -> bool:
+    def late_fault(self) -> bool:
+        flags, self.flags = self.flags, None
+        return flags is not None and flags.any_set(self.device)
+
+    def _send_plan(self, indices: Indices) -> bool:
+        """Prepare on the host, into a fresh buffer that torch keeps until the copy has run."""
+        size = self.solver.sizes.plan
+        plan = torch.empty(size, dtype=torch.uint8, device=_CPU, pin_memory=True)
+        call = CCall(self.solver.c_address, None, None, -1, 1, address(plan, _CPU))
+        indices = Indices(*[x if x is None else dense(x) for x in indices])
+        bad = self._prepare_on_host(call, _c_indices(indices, _CPU))
+        self.state[:size].copy_(plan, non_blocking=True)
+        return bad
+
+    def _prepare_on_host(self, call: CCall, c_indices: CIndices) -> bool:
         faults = (ctypes.c_int * self.solver.problem.layout.utterances)()
-        self.solver.run("prepare", call, _c_indices(indices, _CPU), faults)
+        self.solver.run("prepare", call, c_indices, faults)
         return bool(bytes(faults).strip(b"\0"))
 
     def rows_to_arcs(

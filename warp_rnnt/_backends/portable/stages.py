@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..interface import Joint, Stages
-from ..memory import chunks
+from ..memory import chunks, is_capturing
 from ..problem import (
     ARCS,
     CONSTRAINED,
@@ -26,6 +26,7 @@ from ..problem import (
     Sums,
     real_dtype,
 )
+from ..tensors import dense
 from . import sums as summed
 from .joint import PortableJoint
 from .lattice import Lattice, Move
@@ -56,6 +57,7 @@ class PortableStages(Stages):
         self.is_tdt = problem.topology.kind == TDT
 
     def prepare(self, indices: Indices, check: bool) -> bool:
+        indices = Indices(*[x if x is None else dense(x) for x in indices])
         self.plan.fill(indices)
         self.words.copy_(self.plan.words)
         self.windows = indices.windows
@@ -66,7 +68,7 @@ class PortableStages(Stages):
         # For each cell: its label, its blanks, and TDT's durations. Padding writes to a last one.
         shape = (count * (frames + 1) * positions + 1, saved_shape(self.problem)[1] - _SUMS)
         self.log_probs = torch.full(shape, -math.inf, dtype=torch.float64, device=self.home)
-        return check and bool(self.plan.bad.any())
+        return check and not is_capturing(self.words.device) and bool(self.plan.bad.any())
 
     def _tiles(
         self, count: int, columns: int, first: int = 0, listed: Tensor | None = None

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Iterator, NamedTuple
+from typing import Iterable, Iterator, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._core.tensors import aligned, readable
+from ..._backends.tensors import aligned, readable
 
 # Widths are padded to this, for 16-byte packets and for BLAS's fast kernels.
 _MULTIPLE = 8
@@ -17,6 +17,7 @@ _MULTIPLE = 8
 _CPU_BUDGET, _GPU_BUDGET = 16 << 20, 384 << 20
 # The most elements of a float32 product that exist beside the sum that they are added to.
 _PRODUCT_ELEMENTS = 2**23
+_LARGE_TILE = 2**25  # logits
 _PARTS, _LEAST_PART_ROWS = 16, 32
 
 
@@ -162,9 +163,20 @@ def add_weight_gradient(
 
 def add_bias_gradient(total: Tensor | None, gradient: Tensor, real: torch.dtype) -> Tensor:
     """Likewise, but `total` is padded."""
-    parts = [gradient[part] for part in _parts(gradient)] if _widens(gradient) else [gradient]
-    for rows in parts:
-        summed = rows.sum(0, dtype=real)
+    sums: Iterable[Tensor]
+    if _widens(gradient):
+        sums = (gradient[part].sum(0, dtype=real) for part in _parts(gradient))
+    elif (
+        gradient.dtype != real
+        and gradient.numel() > _LARGE_TILE
+        and _has_wide_products(gradient.device, gradient.dtype)
+    ):
+        # torch's sum over so many rows is slower than a product, and takes a large buffer.
+        ones = gradient.new_ones((gradient.shape[0], _MULTIPLE))
+        sums = [_half_product(ones.t(), gradient)[0]]
+    else:
+        sums = [gradient.sum(0, dtype=real)]
+    for summed in sums:
         total = summed if total is None else total.add_(summed)
     assert total is not None
     return total

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..._backends.interface import Stages
-from ..._backends.memory import opaque_dtype, reinterpreted
+from ..._backends.memory import is_capturing, opaque_dtype, reinterpreted
 from ..._backends.problem import (
     COMPACT,
     ROWS,
@@ -24,6 +24,7 @@ from ..._backends.problem import (
     Selection,
     real_dtype,
 )
+from ..._backends.tensors import dense
 from ..._core import tracing
 from ..._core.arguments import check_floats, check_same_device, check_size
 from ..._core.autocast import autocast_dtype
@@ -33,7 +34,6 @@ from ..._core.lengths import padded_layout
 from ..._core.loss import Loss
 from ..._core.operation import Inputs, Job
 from ..._core.options import Options, describe_scores
-from ..._core.tensors import dense, is_capturing
 from ..tdt import token_count
 from .layer import Layer, add_bias_gradient, add_weight_gradient, padded, padded_layer, tile_rows
 
@@ -179,25 +179,24 @@ class JointLoss(Loss):
     ) -> list[Tensor | None]:
         """The four gradients in the real dtype, perhaps padded. None stands for zeros."""
         settings, layout, real = job.settings, job.problem.layout, incoming.dtype
-        selection = None
+        encoder, predictor, weight, bias = kept[:4] or _padded_inputs(inputs, settings.dtype)
+        layer, selection = Layer(weight, bias), None
+        states: list[Tensor] = []
+        if needed[0] or needed[1]:
+            states = [incoming.new_zeros(encoder.shape), incoming.new_zeros(predictor.shape)]
         if kept:
-            encoder, predictor, weight, bias, *tile = kept
             # Through `data`, overwriting them leaves a retained graph able to unpack them.
-            hidden, logits = (reinterpreted(x.data, settings.dtype) for x in tile)
-            layer, tiles = Layer(weight, bias), iter([(0, hidden, logits)])
+            hidden, logits = (reinterpreted(x.data, settings.dtype) for x in kept[4:])
+            tiles = iter([(0, hidden, logits)])
         else:
-            encoder, predictor, weight, bias = _padded_inputs(inputs, settings.dtype)
+            count = layout.rows()
             most_rows = tile_rows(inputs[2], settings.dtype, settings.memory_budget)
-            layer, count = Layer(weight, bias), layout.rows()
             if layout.kind == COMPACT and count > most_rows:
                 selection = _select(stages.select_occupied, job, with_ranks=True)
                 count = len(selection.cells)
             tiles = layer.tiles(count, most_rows)
         network = Network(encoder, predictor, settings.activation, settings.dropout, inputs[4])
         joint = stages.joint(network, selection)
-        states: list[Tensor] = []
-        if needed[0] or needed[1]:
-            states = [incoming.new_zeros(encoder.shape), incoming.new_zeros(predictor.shape)]
         weight_total = bias_total = None
         for first, hidden, logits in tiles:
             if not kept:

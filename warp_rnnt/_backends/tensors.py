@@ -5,9 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._backends.memory import is_capturing, is_negated, is_zero, to_device
-
-__all__ = ["aligned", "dense", "is_capturing", "readable", "refuse_distributed", "to_device"]
+from .memory import is_negated, is_zero
 
 
 def refuse_distributed(name: str, tensor: Tensor) -> None:

@@ -229,8 +229,9 @@ WRNNT_API const char* wrnnt_status_text(int status);
 WRNNT_API int wrnnt_measure(const wrnnt_problem* problem, wrnnt_sizes* sizes);
 
 // Checks the indices, and copies what later calls need of them into the plan. Unless it is null,
-// faults[n] says whether utterance n's are bad, which makes its cost NaN. A plan that was made on
-// the CPU may be copied to the start of a GPU's state.
+// faults[n] says whether utterance n's are bad, which makes its cost NaN. Without REGIONS each is
+// written once, so a host may watch for it in pinned memory. A plan that was made on the CPU may be
+// copied to the start of a GPU's state.
 WRNNT_API int wrnnt_prepare(const wrnnt_call* call, const wrnnt_indices* indices, int* faults);
 
 // Stage 1. Every cell must be in some tile; with REGIONS, all in one. px and py hold the label

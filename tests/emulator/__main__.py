@@ -34,7 +34,8 @@ def main():
     pytest.append(f"--library={build.host_library(sanitizer, avx2=name != 'cpu-baseline')}")
     if name in build.CHUNKS:
         pytest.append(f"--{name}-emulator={build.driver(name, sanitizer)}")
-    env = {**os.environ, **build.variables(sanitizer)}
+    # ThreadSanitizer cannot see how torch's own threads synchronise, so there must be none.
+    env = {**os.environ, **build.variables(sanitizer), "OMP_NUM_THREADS": "1"}
     return subprocess.call([*pytest, *options.tests], env=env, cwd=build.ROOT)
 
 

@@ -14,7 +14,7 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 COMMON = ["-g1", "-fvisibility=hidden", "-Wno-psabi", "-fno-strict-aliasing"]
 ADDRESS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
-THREAD = ["-fsanitize=thread"]
+THREAD = ["-fsanitize=thread", "-std=c++20", "-include", "tests/emulator/always_threads.h"]
 # The stand-in's gpu/kernels/amd.h must be found first.
 DEVICE = ["-x", "c++", "-D__HIP__", "-D__HIPCC__", "-Itests/emulator/device", "-Itests/emulator"]
 SCHEDULER = ("tests/emulator/scheduler.cpp", ["-O2", "-fcf-protection=none"])

@@ -19,6 +19,7 @@ from pathlib import Path
 
 from pipeline import ROOT, BuildError
 from pipeline.compile.host import pinned_compiler
+from pipeline.package.selector import build_sdist
 from pipeline.support.project import VERSION, read_sources
 from pipeline.support.system import write_tree
 
@@ -42,7 +43,7 @@ def windows_library(make):
     return make(build.Compiler(pinned.command, ("-static",), pinned.env))
 
 
-def stand_in_options(run, env):
+def stand_in_options(run, env, folder):
     """Builds the drivers that the run needs. Returns pytest's options, and adds to `env`."""
     if run == "windows-kernels":
         driver = windows_library(lambda cc: build.driver("cuda", name="nvcuda.dll", compiler=cc))
@@ -52,6 +53,7 @@ def stand_in_options(run, env):
         fake = windows_library(lambda cc: build.shared_library("fake.dll", units, compiler=cc))
         idle = windows_library(lambda cc: build.idle_driver("idle.dll", cc))
         env.update(WARP_RNNT_TEST_FAKE_DRIVER=f"Z:{fake}", WARP_RNNT_TEST_IDLE_DRIVER=f"Z:{idle}")
+        env["WARP_RNNT_TEST_SELECTOR"] = f"Z:{build_sdist(folder)}"
     return []
 
 
@@ -107,7 +109,7 @@ def main(words):
             commands = run == "windows-commands"
             suites = "tests/selection tests/install tests/cli" if commands else build.SUITES
             pytest = [*python, "-m", "pytest", "-q", "-o", f"testpaths={suites}"]
-            pytest += [*RUNS[run][options.short], *stand_in_options(run, env), *extra]
+            pytest += [*RUNS[run][options.short], *stand_in_options(run, env, folder), *extra]
             if execute(pytest, env, folder):
                 failed.append(run)
             print(f"{run}: {time.monotonic() - start:.0f} s", flush=True)

@@ -26,7 +26,8 @@ def device_code(variant: Variant, sources: Files) -> dict[str, bytes]:
     builtins = next(prefix.rglob(f"libnvrtc-builtins.so.{variant.toolkit}"), None)
     if not builtins:
         raise BuildError(f"{variant.name} has no NVRTC {variant.toolkit}. Correct variants.toml.")
-    quiet = ["-Wno-deprecated-gpu-targets"] if release_of(variant.toolkit) >= (12, 8) else []
+    warns = (12, 8) <= release_of(variant.toolkit) < (13, 0)  # no other NVRTC knows the flag
+    quiet = ["-Wno-deprecated-gpu-targets"] if warns else []
     assembler = next(prefix.rglob("bin/ptxas"), None)
 
     def nvrtc(target: str) -> bytes:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from .. import BuildError
 from ..matrix.targets import Targets, age, ptx_of
-from ..matrix.variants import Variant, release_of
+from ..matrix.variants import Variant
 from ..support.system import in_parallel
 from ..toolchain.fetch import environment, install, tool
 from .steps import MODULE, Files, Runner, Step, run_cached, with_headers
@@ -26,15 +26,13 @@ def device_code(variant: Variant, sources: Files) -> dict[str, bytes]:
     builtins = next(prefix.rglob(f"libnvrtc-builtins.so.{variant.toolkit}"), None)
     if not builtins:
         raise BuildError(f"{variant.name} has no NVRTC {variant.toolkit}. Correct variants.toml.")
-    warns = (12, 8) <= release_of(variant.toolkit) < (13, 0)  # no other NVRTC knows the flag
-    quiet = ["-Wno-deprecated-gpu-targets"] if warns else []
     assembler = next(prefix.rglob("bin/ptxas"), None)
 
     def nvrtc(target: str) -> bytes:
         output = _file_of(target)
         library = min(builtins.parent.glob("libnvrtc.so.*"))
         python = (str(Path(sys.executable).resolve()), "-IS", "nvrtc.py")
-        command = (*python, str(library), MODULE, output, f"-arch={target}", *_FLAGS, *quiet)
+        command = (*python, str(library), MODULE, output, f"-arch={target}", *_FLAGS)
         inputs = with_headers(MODULE, sources)
         inputs["nvrtc.py"] = Path(__file__).with_name("nvrtc.py").read_bytes()
         with_builtins = {**env, "LD_LIBRARY_PATH": str(builtins.parent)}

@@ -10,8 +10,9 @@ from typing import Callable, Iterator
 import torch
 from torch import Tensor
 
+CPU = torch.device("cpu")
 _CHUNK_ELEMENTS = 2**22
-_LOW_ADDRESSES = 2**40
+LOW_ADDRESSES = 2**40
 _HAS_HOOKS = hasattr(getattr(torch.autograd, "graph", None), "saved_tensors_hooks")
 _SAME_SIZE = {torch.float32: torch.int32, torch.float64: torch.int64}
 
@@ -25,13 +26,13 @@ is_zero: Callable[[Tensor], bool] = getattr(Tensor, "_is_zerotensor", _never)
 
 
 def address(tensor: Tensor | None, device: torch.device, strided: bool = False) -> int | None:
-    """The only way from a tensor to native code. It refuses what that code would misread."""
+    """The only way from a caller's tensor to native code. It refuses what would be misread."""
     if tensor is None:
         return None
     pointer = tensor.data_ptr()
     # Without memory, the address is null plus the view's offset. Most real ones are far higher.
     if (
-        pointer < _LOW_ADDRESSES
+        pointer < LOW_ADDRESSES
         and pointer in (0, tensor.storage_offset() * tensor.element_size())
         and tensor.numel()
     ):
@@ -46,6 +47,11 @@ def address(tensor: Tensor | None, device: torch.device, strided: bool = False) 
             f"on {device}. Pass tensor.to({str(device)!r}).contiguous().clone()."
         )
     return pointer
+
+
+def own_address(tensor: Tensor) -> int | None:
+    """For a tensor that this package has allocated, which at worst has no memory."""
+    return tensor.data_ptr() or address(tensor, tensor.device)
 
 
 def reinterpreted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -80,18 +86,23 @@ def _cuda_driver() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
-def is_capturing(device: torch.device) -> bool:
-    """Whether work on the device is going into a CUDA graph, so that nothing may wait for it."""
-    if device.type != "cuda":
-        return False
-    if hasattr(torch.cuda, "is_current_stream_capturing"):
-        return torch.cuda.is_current_stream_capturing()
+def _ask_the_driver() -> bool:
+    """torch 1.10 and 1.11 can capture, but cannot tell."""
     if not hasattr(torch.cuda, "CUDAGraph") or torch.version.cuda is None:
         return False
-    # torch 1.10 and 1.11 can capture, but cannot tell.
-    stream, status = ctypes.c_void_p(current_stream(device.index)), ctypes.c_int(0)
-    _cuda_driver().cuStreamIsCapturing(stream, ctypes.byref(status))
+    stream, status = current_stream(torch.cuda.current_device()), ctypes.c_int(0)
+    _cuda_driver().cuStreamIsCapturing(ctypes.c_void_p(stream), ctypes.byref(status))
     return status.value != 0
+
+
+stream_is_capturing: Callable[[], bool] = getattr(
+    torch.cuda, "is_current_stream_capturing", _ask_the_driver
+)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work on the device is going into a CUDA graph, so that nothing may wait for it."""
+    return device.type == "cuda" and stream_is_capturing()
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:

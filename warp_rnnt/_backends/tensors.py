@@ -5,7 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .memory import is_negated, is_zero
+from .memory import LOW_ADDRESSES, is_negated, is_zero
+
+ORDINARY = frozenset([Tensor, torch.nn.Parameter])
 
 
 def refuse_distributed(name: str, tensor: Tensor) -> None:
@@ -20,7 +22,10 @@ def refuse_distributed(name: str, tensor: Tensor) -> None:
 
 def readable(tensor: Tensor) -> Tensor:
     """The same values, in memory. The strides may be any."""
-    if type(tensor) is not Tensor:
+    if type(tensor) in ORDINARY:
+        if tensor.data_ptr() >= LOW_ADDRESSES and not is_negated(tensor):
+            return tensor
+    else:
         refuse_distributed("A tensor or a gradient", tensor)
         if hasattr(tensor, "trigger_wait"):  # the result of a collective that may still be running
             tensor.trigger_wait()
@@ -31,7 +36,8 @@ def readable(tensor: Tensor) -> Tensor:
 
 
 def dense(tensor: Tensor) -> Tensor:
-    return readable(tensor).contiguous()
+    tensor = readable(tensor)
+    return tensor if tensor.is_contiguous() else tensor.contiguous()
 
 
 def aligned(tensor: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 from .._backends.problem import MAX_INDEX, MAX_JUMPS, TOPOLOGIES
 from .._backends.tensors import refuse_distributed
 
+INDEX_DTYPES = (torch.int64, torch.int32)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -75,7 +76,7 @@ def as_durations(name: str, given: Iterable[Any], least: int) -> tuple[int, ...]
 
 
 def check_floats(name: str, tensor: Tensor) -> None:
-    if type(tensor) is not Tensor:
+    if type(tensor) is not Tensor and type(tensor) is not torch.nn.Parameter:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} is a {type(tensor).__name__}, but must be a torch.Tensor.")
         refuse_distributed(name, tensor)
@@ -106,7 +107,7 @@ def as_indices(name: str, tensor: Tensor, are_lengths: bool = False) -> Tensor:
             )
         refuse_distributed(name, tensor)
     dtype = tensor.dtype
-    if dtype == torch.int64 or dtype == torch.int32:
+    if dtype in INDEX_DTYPES:
         return tensor
     # torch.tensor([[]]) is float32, and is how people write a batch of empty transcripts.
     if (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool) and tensor.numel() > 0:

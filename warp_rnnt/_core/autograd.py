@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._backends.problem import GRADIENT, Indices
 from .._backends.tensors import aligned, readable
-from .operation import Job
+from .operation import Inputs, Job
 
 
 def refuse_second_derivative(*_: object) -> NoReturn:
@@ -34,23 +34,8 @@ class _Final(torch.autograd.Function):
         refuse_second_derivative()
 
 
-def _restored(ctx: Any) -> list[Any]:
-    """The saved tensors, in the form that they had before any hook rounded or moved them."""
-    saved = list(ctx.saved_tensors)
-    for index, (x, (pointer, dtype)) in enumerate(zip(saved, ctx.forms)):
-        if x is not None and (x.dtype is not dtype or x.data_ptr() != pointer):
-            saved[index] = aligned(x.to(ctx.job.device, dtype))
-    return saved
-
-
-def _gradients(ctx: Any, saved: list[Any], incoming: Tensor) -> Sequence[Tensor | None]:
-    job: Job = ctx.job
-    inputs_end, state_end = ctx.ends
-    inputs, state = saved[:inputs_end], [x.contiguous() for x in saved[inputs_end:state_end]]
-    # Only the first backward pass finds the kept tensors as the forward pass left them.
-    kept = [x.contiguous() for x in saved[state_end:]] if ctx.__dict__.pop("intact", False) else ()
-    needed = ctx.needs_input_grad[3:]
-    return job.operation.backward(job, inputs, state, kept, readable(incoming), needed)
+def _forms(tensors: Sequence[Any]) -> list[Any]:
+    return [None if x is None else (x.data_ptr(), x.dtype, x.is_contiguous()) for x in tensors]
 
 
 class Differentiated(torch.autograd.Function):
@@ -61,25 +46,47 @@ class Differentiated(torch.autograd.Function):
     def forward(ctx: Any, job: Job, indices: Indices, others: list[Tensor], *inputs: Any) -> Tensor:
         operation = job.operation
         state = operation.new_state(job)
-        kept: list[Tensor] = []
-        wanted = job.problem.options.goal == GRADIENT
-        first, *rest = operation.forward(job, inputs, indices, state, kept if wanted else None)
-        others += rest
-        if wanted:
+        kept: list[Tensor] | None = [] if job.problem.options.goal == GRADIENT else None
+        results = operation.forward(job, inputs, indices, state, kept)
+        others += results[1:]
+        if kept is not None:
             read = inputs if operation.backward_reads_inputs else ()
             saved = (*read, *state, *kept)
             ctx.save_for_backward(*saved)
-            ctx.job, ctx.ends, ctx.intact = job, (len(read), len(read) + len(state)), True
-            ctx.forms = [(0, None) if x is None else (x.data_ptr(), x.dtype) for x in saved]
-        return first
+            ctx.record = job, len(read), len(read) + len(state), _forms(saved), [True]
+        return results[0]
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
-        saved = _restored(ctx)
+        job, inputs_end, state_end, forms, intact = ctx.record
+        saved = ctx.saved_tensors
+        if _forms(saved) != forms:  # A hook has rounded or moved some.
+            pairs = zip(saved, forms)
+            saved = [x if x is None else aligned(x.to(job.device, form[1])) for x, form in pairs]
+        # Only the first backward pass finds the kept tensors as the forward pass left them.
+        kept = saved[state_end:] if intact and intact.pop() else ()
+        inputs, state, needed = (
+            saved[:inputs_end],
+            saved[inputs_end:state_end],
+            ctx.needs_input_grad,
+        )
+        arguments = job, inputs, state, kept, readable(incoming), needed[3:]
         if not torch.is_grad_enabled():
-            return (None, None, None, *_gradients(ctx, saved, incoming))
+            return (None, None, None, *job.operation.backward(*arguments))
         with torch.no_grad():
-            gradients = _gradients(ctx, saved, incoming)
+            gradients = job.operation.backward(*arguments)
         final: Any = _Final.apply
-        sources = incoming, *saved[: ctx.ends[0]]
-        return (None, None, None, *(x if x is None else final(x, *sources) for x in gradients))
+        gradients = [x if x is None else final(x, incoming, *inputs) for x in gradients]
+        return (None, None, None, *gradients)
+
+
+_transforms_active = getattr(torch._C, "_are_functorch_transforms_active", bool)
+_apply: Any = Differentiated.apply
+# Function.apply wraps this in Python for torch.func's sake, which takes as long as a launch.
+_bare_apply: Any = super(torch.autograd.Function, Differentiated).apply
+
+
+def differentiated(job: Job, indices: Indices, inputs: Inputs) -> list[Tensor]:
+    others: list[Tensor] = []
+    first = (_apply if _transforms_active() else _bare_apply)(job, indices, others, *inputs)
+    return [first, *others]

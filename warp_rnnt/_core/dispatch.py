@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .._backends import backend_for
+from .._backends import BY_DEVICE, backend_for
 from .._backends.problem import Indices
 from . import ops, tracing
-from .autograd import Differentiated
+from .autograd import differentiated
 from .op_arguments import encode
 from .operation import OPERATIONS, Inputs, Job, NoSettings, Operation
 from .options import Options
@@ -37,7 +37,7 @@ def job_for(
 ) -> Job:
     """Shapes that have been seen before need no checks and no setting up."""
     device = inputs[0].device
-    backend = backend_for(device)
+    backend = BY_DEVICE.get(device) or backend_for(device)
     key = (
         operation,
         options,
@@ -106,7 +106,5 @@ def run(
             with torch.no_grad():
                 return operation.forward(job, inputs, indices, operation.new_state(job), None)
         # Through the Function even without a gradient, so that forward-mode AD is refused.
-        results = []
-        first = Differentiated.apply(job, indices, results, *inputs)  # type: ignore[no-untyped-call]
-        results.insert(0, first)
+        results = differentiated(job, indices, inputs)
     return [results[0] / results[1]] if options.average_frames else results

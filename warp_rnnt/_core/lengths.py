@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._backends.problem import COMPACT, FLAT_LABELS, PADDED, UNLIMITED, Indices, Layout
-from .arguments import as_indices, check_size
+from .arguments import INDEX_DTYPES, as_indices, check_size
 from .options import Names, Options
 
 
@@ -17,6 +17,14 @@ def length_indices(
     windows: Tensor | None,
     options: Options,
 ) -> Indices:
+    if (
+        type(labels) is type(frames_lengths) is type(labels_lengths) is Tensor
+        and labels.dtype in INDEX_DTYPES
+        and frames_lengths.dtype in INDEX_DTYPES
+        and labels_lengths.dtype in INDEX_DTYPES
+        and windows is None
+    ):
+        return Indices(labels, frames_lengths, labels_lengths)
     names = options.names.split()
     return Indices(
         as_indices(names[1], labels),

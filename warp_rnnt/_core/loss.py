@@ -70,11 +70,11 @@ class Loss(Operation):
         kept: list[Tensor] | None,
     ) -> list[Tensor]:
         options = job.options
-        results = self.new_results(job.problem, options, job.device)
         stages, used = job.solver.stages(state), self.used_indices(indices, options)
         if stages.prepare(used, options.check):
             raise_fault(job.problem, used, options.named())
         self.to_arcs(job, stages, inputs, kept)
+        results = self.new_results(job.problem, options, job.device)
         if options.best_path:
             stages.best_path(*results)
         else:
@@ -97,11 +97,13 @@ def gradient_of_rows(
     durations_gradient: Tensor | None = None,
 ) -> Tensor:
     """Stage 3, for scores with a row for each cell."""
-    rows = None if job.problem.scores.normalization == LOG_PROBS else dense(scores)
-    if rows is None or scores.is_contiguous():
-        like = readable(scores) if rows is None else rows
-        gradient = torch.empty_like(like, memory_format=torch.contiguous_format)
+    scores, reads_rows = readable(scores), job.problem.scores.normalization != LOG_PROBS
+    if scores.is_contiguous():
+        gradient = torch.empty_like(scores)
+    elif reads_rows:
+        scores = gradient = scores.contiguous()  # the copy that is needed anyway
     else:
-        gradient = rows  # the copy that was needed anyway
+        gradient = scores.new_empty(scores.shape)
+    rows = scores if reads_rows else None
     job.solver.stages(state).rows_gradient(rows, incoming, gradient, durations_gradient)
     return gradient

@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 
 from .._backends import backend_for
+from .._backends.tensors import ORDINARY
 from .ops import AVAILABLE
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_UNTRACED = ORDINARY | {type(None)}
 
 is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
 
@@ -27,12 +30,9 @@ def needs_ops(tensors: Sequence[Any]) -> bool:
         return False
     if is_compiling():
         return True
-    for tensor in tensors:
-        kind = type(tensor)
-        if kind is not Tensor and tensor is not None and kind is not torch.nn.Parameter:
-            return True
     return bool(
-        tensors[0].is_meta
+        not _UNTRACED.issuperset(map(type, tensors))
+        or tensors[0].is_meta
         or torch._C._len_torch_dispatch_stack()
         or torch._C._get_tracing_state() is not None
     )

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._backends.interface import Backend
 from .._backends.memory import is_capturing, to_device
+from .._backends.portable.plan import bad_bands
 from .._backends.problem import (
     REGIONS,
     REGULAR,
@@ -145,11 +146,15 @@ class Prune(Operation):
     ) -> list[Tensor]:
         assert indices.ranges is not None
         (pruned,) = self.new_results(job.problem, job.options, job.device)
-        ranges = to_device(dense(indices.ranges), job.device)
-        if job.solver.prune(
-            ranges, dense(inputs[0]), pruned, state[0], not is_capturing(job.device)
-        ):
-            raise_fault(job.problem, Indices(ranges=ranges), job.options.named())
+        given, check = dense(indices.ranges), not is_capturing(job.device)
+        if check and given.device != job.device:  # Checked where they are, so nothing waits.
+            every_frame = torch.ones_like(given[:, :, 0], dtype=torch.bool)
+            bad, check = bool(bad_bands(job.problem.layout, given, every_frame).any()), False
+        else:
+            bad = False
+        ranges = to_device(given, job.device)
+        if bad or job.solver.prune(ranges, dense(inputs[0]), pruned, state[0], check):
+            raise_fault(job.problem, Indices(ranges=given), job.options.named())
         return [pruned]
 
     def backward(

@@ -11,9 +11,8 @@ import time
 
 import torch
 
-from ..memory import address
+from ..memory import CPU, own_address
 
-_CPU = torch.device("cpu")
 _UNWRITTEN = b"\xff"
 _LEAST_BYTES = 4096
 
@@ -26,9 +25,9 @@ class Flags:
     """An int32 for each utterance, which a kernel writes exactly once."""
 
     def __init__(self, size: int, pinned: bool) -> None:
-        buffer = torch.empty(size, dtype=torch.uint8, device=_CPU, pin_memory=pinned)
+        buffer = torch.empty(size, dtype=torch.uint8, device=CPU, pin_memory=pinned)
         _buffers.append(buffer)
-        self.address, self.pinned, self.size = address(buffer, _CPU), pinned, size
+        self.address, self.pinned, self.size = own_address(buffer), pinned, size
         memory = (ctypes.c_ubyte * size).from_address(self.address or 0)
         self.whole = self.used = memoryview(memory).cast("B")
 

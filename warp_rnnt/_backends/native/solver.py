@@ -17,7 +17,7 @@ from .interrupt import LONG_CALL, interruptibly
 from .sizes import state_size
 from .stages import NativeStages, integers
 
-_UNMEASURED = CSizes()  # The steps of pruning need no memory, and may be too large for a lattice.
+_UNMEASURED = CSizes()
 
 
 class NativeSolver(Solver):
@@ -47,16 +47,16 @@ class NativeSolver(Solver):
                 "kernel may be at fault; `python -m warp_rnnt doctor` checks this installation."
             )
 
-    def measured(self) -> CSizes:
+    # Only these two need the library's sizes, so the steps of pruning are never measured.
+    def new_state(self) -> list[Tensor]:
         if self.sizes is _UNMEASURED:
             self.sizes = self.backend.measure(self.c_problem)
-        return self.sizes
-
-    def new_state(self) -> list[Tensor]:
-        return [torch.empty(self.measured().state, dtype=torch.uint8, device=self.device)]
+        return [torch.empty(self.sizes.state, dtype=torch.uint8, device=self.device)]
 
     def stages(self, state: Sequence[Tensor]) -> NativeStages:
-        if state[0].numel() < self.measured().state:
+        if self.sizes is _UNMEASURED:
+            self.sizes = self.backend.measure(self.c_problem)
+        if state[0].shape[0] < self.sizes.state:
             raise RuntimeError(
                 f"The loss saved {self.sizes.state} bytes for its backward pass, but got back "
                 f"{state[0].numel()}. Saved-tensor hooks must return tensors whole."

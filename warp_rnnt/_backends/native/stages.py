@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..interface import Joint, Stages
-from ..memory import address, is_capturing, to_device
+from ..memory import CPU, address, own_address, stream_is_capturing, to_device
 from ..problem import ACTIVATIONS, REGIONS, Indices, Network, Selection, Sums
 from ..tensors import dense
 from .abi import DTYPES, CCall, CHidden, CIncoming, CIndices, CJoint, CPath, CRows, CSums
@@ -18,7 +18,6 @@ from .flags import Flags
 if TYPE_CHECKING:
     from .solver import NativeSolver
 
-_CPU = torch.device("cpu")
 _ABSENT = (None, 0)
 
 
@@ -40,22 +39,21 @@ class NativeStages(Stages):
 
     def __init__(self, solver: NativeSolver, state: Tensor) -> None:
         self.solver, self.device, self.state = solver, solver.device, state
-        self.call = solver.new_call(address(state, solver.device))
+        self.call = solver.new_call(own_address(state))
 
     def _reserve(self, size: int) -> None:
-        if size and self.scratch is None:
-            self.scratch = self.state.new_empty(size)
-            self.call.scratch = address(self.scratch, self.device)
+        self.scratch = torch.empty(size, dtype=torch.uint8, device=self.device)
+        self.call.scratch = own_address(self.scratch)
 
     def prepare(self, indices: Indices, check: bool) -> bool:
         solver, device = self.solver, self.device
         self._reserve(solver.sizes.forward_scratch)
-        capturing = solver.on_gpu and is_capturing(device)
+        capturing = solver.on_gpu and stream_is_capturing()
         try:
             c_indices = _c_indices(indices, device)
         except TypeError:  # Some cannot be read in place.
             given = [x for x in indices if x is not None]
-            if solver.on_gpu and not capturing and all(x.device == _CPU for x in given):
+            if solver.on_gpu and not capturing and all(x.device == CPU for x in given):
                 return self._send_plan(indices) and check
             indices = Indices(*[x if x is None else to_device(dense(x), device) for x in indices])
             c_indices = _c_indices(indices, device)
@@ -70,7 +68,7 @@ class NativeStages(Stages):
         else:
             # Several kernels write these, so only the stream can say when they are final.
             faults = self.state.new_empty(layout.utterances, dtype=torch.int32)
-            solver.run("prepare", self.call, c_indices, address(faults, device))
+            solver.run("prepare", self.call, c_indices, own_address(faults))
             return any(faults.tolist())
         return False
 
@@ -81,10 +79,10 @@ class NativeStages(Stages):
     def _send_plan(self, indices: Indices) -> bool:
         """Prepare on the host, into a fresh buffer that torch keeps until the copy has run."""
         size = self.solver.sizes.plan
-        plan = torch.empty(size, dtype=torch.uint8, device=_CPU, pin_memory=True)
-        call = CCall(self.solver.c_address, None, None, -1, 1, address(plan, _CPU))
+        plan = torch.empty(size, dtype=torch.uint8, device=CPU, pin_memory=True)
+        call = CCall(self.solver.c_address, None, None, -1, 1, own_address(plan))
         indices = Indices(*[x if x is None else dense(x) for x in indices])
-        bad = self._prepare_on_host(call, _c_indices(indices, _CPU))
+        bad = self._prepare_on_host(call, _c_indices(indices, CPU))
         self.state[:size].copy_(plan, non_blocking=True)
         return bad
 
@@ -103,8 +101,8 @@ class NativeStages(Stages):
         device, columns = self.device, rows.shape[-1]
         tile = CRows(
             address(rows, device),
-            address(cells, device),
-            address(durations, device),
+            None if cells is None else own_address(cells),
+            None if durations is None else address(durations, device),
             first,
             rows.numel() // columns,
             columns,
@@ -119,23 +117,23 @@ class NativeStages(Stages):
         self.solver.run("copy_arcs", self.call, address(px, self.device), address(py, self.device))
 
     def sweep(self, costs: Tensor) -> None:
-        self.solver.run("sweep", self.call, address(costs, self.device))
+        self.solver.run("sweep", self.call, own_address(costs))
         self.scratch = None
 
     def best_path(
         self, frames: Tensor, log_probs: Tensor, durations: Tensor, scores: Tensor
     ) -> None:
-        arrays = [address(tensor, self.device) for tensor in (frames, durations, log_probs, scores)]
+        arrays = map(own_address, (frames, durations, log_probs, scores))
         self.solver.run("best_path", self.call, CPath(*arrays))
 
     def _begin_gradient(self, incoming: Tensor) -> CIncoming:
-        self._reserve(self.solver.sizes.backward_scratch)
+        if self.solver.sizes.backward_scratch:
+            self._reserve(self.solver.sizes.backward_scratch)
         return CIncoming(address(incoming, self.device, True), incoming.stride(0))
 
     def occupancies(self, px: Tensor, py: Tensor, incoming: Tensor | None = None) -> None:
         scales = None if incoming is None else self._begin_gradient(incoming)
-        arrays = address(px, self.device), address(py, self.device)
-        self.solver.run("occupancies", self.call, scales, *arrays)
+        self.solver.run("occupancies", self.call, scales, own_address(px), own_address(py))
 
     def rows_gradient(
         self,
@@ -146,12 +144,12 @@ class NativeStages(Stages):
         first: int = 0,
         cells: Tensor | None = None,
     ) -> None:
-        device, columns = self.device, gradient.shape[-1]
-        out, durations = address(gradient, device), address(durations_gradient, device)
+        out, columns = own_address(gradient), gradient.shape[-1]
+        durations = None if durations_gradient is None else own_address(durations_gradient)
         # Log-probabilities and durations are not read here, so their gradients stand in for them.
-        scores = out if rows is None or rows is gradient else address(rows, device)
-        count = gradient.numel() // columns
-        tile = CRows(scores, address(cells, device), durations, first, count, columns)
+        scores = out if rows is None or rows is gradient else address(rows, self.device)
+        listed = None if cells is None else own_address(cells)
+        tile = CRows(scores, listed, durations, first, gradient.numel() // columns, columns)
         scales = self._begin_gradient(incoming)
         self.solver.run("rows_gradient", self.call, tile, scales, out, durations)
 
@@ -164,10 +162,10 @@ class NativeStages(Stages):
         self.solver.run("sums_gradient", self.call, _c_sums(sums, *arrays), scales, *arrays)
 
     def select_reachable(self, selected: Tensor) -> None:
-        self.solver.run("select_reachable", self.call, address(selected, self.device))
+        self.solver.run("select_reachable", self.call, own_address(selected))
 
     def select_occupied(self, selected: Tensor) -> None:
-        self.solver.run("select_occupied", self.call, address(selected, self.device))
+        self.solver.run("select_occupied", self.call, own_address(selected))
 
     def joint(self, network: Network, selection: Selection | None) -> Joint:
         return _NativeJoint(self, network, selection)
@@ -193,17 +191,17 @@ class _NativeJoint(Joint):
             network.encoder.shape[2],
             DTYPES[network.encoder.dtype],
         )
-        self.selected = [address(tensor, device) for tensor in selection or (None, None)]
+        self.selected = (
+            (None, None) if selection is None else [address(x, device) for x in selection]
+        )
 
     def _run(self, name: str, units: Tensor, first: int, *arrays: int | None) -> None:
         stages = self.stages
-        tile = CHidden(address(units, stages.device), *self.selected, first, units.shape[0])
+        tile = CHidden(own_address(units), *self.selected, first, units.shape[0])
         stages.solver.run(name, stages.call, self.c_joint, tile, *arrays)
 
     def hidden(self, units: Tensor, first: int) -> None:
         self._run("joint_hidden", units, first)
 
     def scatter(self, units: Tensor, first: int, encoder: Tensor, predictor: Tensor) -> None:
-        device = self.stages.device
-        arrays = address(encoder, device), address(predictor, device)
-        self._run("joint_scatter", units, first, *arrays)
+        self._run("joint_scatter", units, first, own_address(encoder), own_address(predictor))

@@ -9,6 +9,7 @@ from typing import Iterable, Iterator, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._backends.memory import CPU
 from ..._backends.tensors import aligned, readable
 
 # Widths are padded to this, for 16-byte packets and for BLAS's fast kernels.
@@ -18,6 +19,7 @@ _CPU_BUDGET, _GPU_BUDGET = 16 << 20, 384 << 20
 # The most elements of a float32 product that exist beside the sum that they are added to.
 _PRODUCT_ELEMENTS = 2**23
 _LARGE_TILE = 2**25  # logits
+_ELEMENT_BYTES = {torch.float32: 4, torch.float64: 8}
 _PARTS, _LEAST_PART_ROWS = 16, 32
 
 
@@ -28,13 +30,13 @@ def _rounded_up(size: int) -> int:
 def tile_rows(weight: Tensor, dtype: torch.dtype, memory_budget: int) -> int:
     """How many cells' hidden units and logits fit the budget. 0 is the default budget."""
     outputs, width = weight.shape
-    row_bytes = (_rounded_up(outputs) + _rounded_up(width)) * (torch.finfo(dtype).bits // 8)
+    row_bytes = (_rounded_up(outputs) + _rounded_up(width)) * _ELEMENT_BYTES.get(dtype, 2)
     if 0 < memory_budget < row_bytes:
         raise ValueError(
             f"memory_budget is {memory_budget} bytes, but one cell takes {row_bytes}. "
             "It is in bytes: 256 MiB is 256 * 2**20."
         )
-    on_cpu = weight.device.type == "cpu"
+    on_cpu = weight.device == CPU
     rows = (memory_budget or (_CPU_BUDGET if on_cpu else _GPU_BUDGET)) // row_bytes
     if on_cpu and dtype in (torch.float16, torch.bfloat16):
         rows = rows * _PARTS // (_PARTS + 2)  # room for one part in float32
@@ -100,7 +102,7 @@ def padded_layer(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Lay
 
 def _widens(tile: Tensor) -> bool:
     """Whether torch makes float32 copies to work on this tile, so that it must go in parts."""
-    return tile.element_size() == 2 and tile.device.type == "cpu"
+    return tile.device == CPU and tile.element_size() == 2
 
 
 def _parts(tile: Tensor) -> list[slice]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..._backends.interface import Stages
-from ..._backends.memory import is_capturing, opaque_dtype, reinterpreted
+from ..._backends.memory import is_capturing, opaque_dtype, reinterpreted, stream_is_capturing
 from ..._backends.problem import (
     COMPACT,
     ROWS,
@@ -101,7 +101,9 @@ def _as_gradient_of(source: Tensor, total: Tensor | None) -> Tensor:
         return torch.zeros(source.shape, dtype=source.dtype, device=source.device)
     if total.shape != source.shape:
         total = total[..., : source.shape[-1]]
-    return (total if total.dtype == source.dtype else total.to(source.dtype)).contiguous()
+    if total.dtype != source.dtype:
+        total = total.to(source.dtype)
+    return total if total.is_contiguous() else total.contiguous()
 
 
 class JointLoss(Loss):
@@ -253,13 +255,14 @@ def results(
             check_floats(name, tensor)  # type: ignore[arg-type]
             has_float64 = has_float64 or tensor.dtype == torch.float64  # type: ignore[union-attr]
     device = network[0].device
+    kind = device.type
     # The tiles have the dtype that torch's own linear layer would compute in.
-    autocast = None if has_float64 else autocast_dtype(device.type)
+    autocast = None if has_float64 else autocast_dtype(kind)
     dtype = network[0].dtype if autocast is None else autocast
     settings = JointSettings(
         activation, dropout, memory_budget, skip_negligible, autocast is not None, dtype
     )
-    if options.check and not tracing.is_compiling() and is_capturing(device):
+    if options.check and kind == "cuda" and not tracing.is_compiling() and stream_is_capturing():
         options = options._replace(check=False)
     seed = torch.randint(2**62, (1,), device=device) if dropout > 0 else None
     return run(JOINT, (*network, seed), indices, options, settings)

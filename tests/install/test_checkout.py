@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+from machines.fake_machine import PACKAGE
 
 pytestmark = pytest.mark.slow
 
@@ -12,7 +13,7 @@ pytestmark = pytest.mark.slow
 def checkout(fake):
     folder = fake.root / "checkout"
     unbuilt = shutil.ignore_patterns("_lib")
-    shutil.copytree(fake.site / "warp_rnnt", folder / "warp_rnnt", ignore=unbuilt)
+    shutil.copytree(PACKAGE, folder / "warp_rnnt", ignore=unbuilt)
     (folder / "csrc").mkdir()
     (folder / "noxfile.py").touch()
     return folder

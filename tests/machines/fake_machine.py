@@ -18,6 +18,7 @@ from warp_rnnt._install.installed import MATRIX
 from warp_rnnt._version import ABI_VERSION
 
 WINDOWS = sys.platform == "win32"
+PACKAGE = Path(warp_rnnt.__file__).absolute().parent
 VERSION = warp_rnnt.__version__
 ENTRIES = {entry["variant"]: entry for entry in json.loads(MATRIX.read_bytes())["variants"]}
 DRIVER = "nvcuda.dll" if WINDOWS else "lib/libcuda.so.1"
@@ -31,6 +32,14 @@ only_uv = pytest.mark.parametrize("installer", ["uv"], indirect=True)
 def _is_setting(name):
     prefixes = ("WARP_RNNT_VARIANT", "HSA_OVERRIDE", "PIP_", "UV_", "PYTHON", "VIRTUAL_ENV")
     return name.startswith(prefixes) or name.endswith("_VISIBLE_DEVICES")
+
+
+def borrow(package, folder):
+    """Put a package into a folder of the import path."""
+    if WINDOWS:  # where links need a privilege
+        shutil.copytree(package, folder / package.name)
+    else:
+        (folder / package.name).symlink_to(package)
 
 
 def split_line(line):
@@ -92,7 +101,6 @@ class FakeMachine:
     def __init__(self, root, compile_driver):
         self.root, self.site, self._compile = root, root / "site", compile_driver
         self.site.mkdir(parents=True)
-        self.borrow(Path(warp_rnnt.__file__).absolute().parent, self.site)
         self.env = {name: value for name, value in os.environ.items() if not _is_setting(name)}
         self.env.update(_WARP_RNNT_ROOT=str(root), PYTHONPATH=str(self.site))
         self.env["PYTHONIOENCODING"] = "utf-8"
@@ -100,12 +108,6 @@ class FakeMachine:
         self.env["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, paths))
         self.write(DRIVER, self._compile().read_bytes())
         self.python = sys.executable
-
-    def borrow(self, package, folder):
-        if WINDOWS:  # where links need a privilege
-            shutil.copytree(package, folder / package.name)
-        else:
-            (folder / package.name).symlink_to(package)
 
     def enter(self, monkeypatch):
         """Make it this process's machine."""
@@ -160,6 +162,8 @@ class FakeMachine:
         return sorted(stem.replace("warp_rnnt_", "") for stem in stems)
 
     def run(self, *command, **options):
+        if not (self.site / "warp_rnnt").exists():
+            borrow(PACKAGE, self.site)
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         text = {"encoding": "utf-8", "errors": "replace"}
         options = {"env": self.env, "cwd": self.root, "timeout": 600, **pipes, **text, **options}

@@ -7,9 +7,17 @@ from pathlib import Path
 
 import pytest
 
-from .fake_machine import ENTRIES, VERSION, Compiler, FakeMachine, variant_files, write_wheel
+from .fake_machine import (
+    ENTRIES,
+    VERSION,
+    Compiler,
+    FakeMachine,
+    borrow,
+    variant_files,
+    write_wheel,
+)
 
-__all__ = ["bare", "compile_driver", "fake", "installer", "wheels"]
+__all__ = ["bare", "compile_driver", "fake", "installer", "pip_folder", "wheels"]
 
 
 @pytest.fixture(scope="session")
@@ -41,6 +49,17 @@ def wheels(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def pip_folder(tmp_path_factory):
+    """A folder that holds this Python's pip and nothing else."""
+    pip = PathFinder.find_spec("pip")  # importing pip would break setuptools in this process
+    if pip is None:
+        pytest.skip("needs pip")
+    folder = tmp_path_factory.mktemp("pip")
+    borrow(Path(pip.origin).parent, folder)
+    return folder
+
+
 @pytest.fixture(params=["pip", "uv"])
 def installer(request, bare):
     """Gives the machine one installer, with no settings, and returns its install command."""
@@ -52,10 +71,7 @@ def installer(request, bare):
         UV_CACHE_DIR=str(bare.root / "cache/uv"),
     )
     if request.param == "pip":
-        pip = PathFinder.find_spec("pip")  # importing pip would break setuptools in this process
-        if pip is None:
-            pytest.skip("needs pip")
-        bare.borrow(Path(pip.origin).parent, bare.packages)
+        (bare.packages / "pip.pth").write_text(str(request.getfixturevalue("pip_folder")))
         return [bare.python, "-m", "pip", "install"]
     folder = Path(pytest.importorskip("uv").find_uv_bin()).parent
     bare.env["PATH"] = f"{folder}{os.pathsep}{bare.env['PATH']}"

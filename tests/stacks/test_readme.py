@@ -13,9 +13,7 @@ GENERATED = (".*", "__pycache__", "*.egg-info", "_lib", "build", "dist", "site")
 
 
 @pytest.mark.toolchain
-def test_the_readme_works_as_written(environment, tmp_path, pytestconfig):
-    if "toolchain" not in pytestconfig.option.markexpr:
-        pytest.skip("builds the wheels: run `nox -s tests -- -m toolchain`")
+def test_the_readme_works_as_written(environment, tmp_path):
     checkout = tmp_path / "checkout"
     shutil.copytree(ROOT, checkout, ignore=shutil.ignore_patterns(*GENERATED))
     scripts = Path(environment.python).parent

@@ -91,7 +91,7 @@ def test_auto_under_pip_follows_torch_through_build_isolation(bare, installer, d
         ({"WARP_RNNT_VARIANT": "cpu"}, ["auto", "warp_rnnt"], ""),
         ({"WARP_RNNT_VARIANT": "cuda"}, [], "use one of: cu101"),
         ({"CUDA_VISIBLE_DEVICES": ""}, [], "no GPU is visible"),
-        ({"FAKE_INIT": "crash"}, [], f"driver {CRASH}"),
+        ({"FAKE_INIT": "crash"}, [], CRASH),
     ],
 )
 def test_auto_with_settings(bare, installer, dist, settings, expected, words):

@@ -92,7 +92,7 @@ def test_a_crashing_driver_and_a_wrong_override(bare):
     bare.nvidia(12040, 86)
     bare.env.update(FAKE_INIT="crash", WARP_RNNT_VARIANT="cu12")
     fixes = report(bare)["fixes"]
-    assert f"driver {CRASH}" in fixes[0]
+    assert CRASH in fixes[0]
     assert "use one of: cu101" in fixes[-1]
 
 

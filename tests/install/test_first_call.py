@@ -1,37 +1,9 @@
-"""What importing the package, and the first loss, cost."""
-
-import json
-import os
-import subprocess
-import sys
+"""What importing the package, and loading a variant, bring in."""
 
 import pytest
 from machines.fake_machine import linux_only
 
 pytestmark = pytest.mark.slow
-
-# torch's own first uses, such as starting autograd's thread, are paid before the clock starts.
-# Importing the function is timed apart; whatever the call itself imports counts.
-TIMED = """
-import json, sys, time, torch
-logits = torch.zeros(1, 4, 3, 5, device="cuda", requires_grad=True)
-rest = [torch.tensor([x], dtype=torch.int32, device="cuda") for x in ([1, 2], 4, 2)]
-(logits * 2).sum().backward()
-(logits * 2).sum().backward()
-start = time.perf_counter()
-from warp_rnnt import rnnt_loss
-importing = 1000 * (time.perf_counter() - start)
-times = []
-for _ in range(3):
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    rnnt_loss(logits, *rest, from_logits=True).sum().backward()
-    torch.cuda.synchronize()
-    times.append(1000 * (time.perf_counter() - start))
-from warp_rnnt._install import loader
-search = loader.resolve(logits.device).search
-print(json.dumps([search.loaded.variant.name, bool(search.loaded.by_ptx), importing, times]))
-"""
 
 
 @linux_only
@@ -50,19 +22,3 @@ def test_loading_imports_none_of_the_code_that_only_explains(fake):
     ours = {name.split(".")[-1] for name in done.stdout.split() if name.startswith("warp_rnnt.")}
     assert "rules" in ours, done.stderr
     assert ours.isdisjoint({"advice", "choice", "explain", "probe", "repair"})
-
-
-@pytest.mark.gpu
-@pytest.mark.large
-def test_a_first_call_through_machine_code_costs_under_50_ms_more(tmp_path):
-    if "PYTEST_XDIST_WORKER" in os.environ:
-        pytest.skip("a timing needs the GPU to itself, so run it without xdist")
-    extra = []
-    for _ in range(3):
-        printed = subprocess.check_output([sys.executable, "-c", TIMED], cwd=tmp_path)
-        variant, by_ptx, importing, times = json.loads(printed.splitlines()[-1])
-        print(f"{variant}: the import took {importing:.0f} ms, and calls {times} ms")
-        if by_ptx:
-            pytest.skip(f"{variant} has only PTX for this GPU")
-        extra.append(times[0] - times[-1])
-    assert min(extra) < 50

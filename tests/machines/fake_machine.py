@@ -22,7 +22,8 @@ PACKAGE = Path(warp_rnnt.__file__).absolute().parent
 VERSION = warp_rnnt.__version__
 ENTRIES = {entry["variant"]: entry for entry in json.loads(MATRIX.read_bytes())["variants"]}
 DRIVER = "nvcuda.dll" if WINDOWS else "lib/libcuda.so.1"
-CRASH = "crashed with exception 0xC0000005" if WINDOWS else "crashed with SIGSEGV"
+# On Windows, ctypes turns the crash into an exception.
+CRASH = "OSError: exception: access violation" if WINDOWS else "crashed with SIGSEGV"
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="is about Linux")
 only_pip = pytest.mark.parametrize("installer", ["pip"], indirect=True)

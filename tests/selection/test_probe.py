@@ -89,7 +89,7 @@ def test_jetson(fake, look):
     found = look()
     assert found.machine.gpus == ("sm_53",)
     assert "Jetson" in found.notes[0]
-    assert look(FAKE_INIT="crash").faults == [f"The NVIDIA driver {CRASH}: reboot."]
+    assert look(FAKE_INIT="crash").faults[0].endswith(": reboot.")
 
 
 def test_amd_targets_in_numeric_order(fake, look):

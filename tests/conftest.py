@@ -12,7 +12,7 @@ MARKERS = {
     "gpu": "needs a GPU and a variant that fits it",
     "large": "too slow or too big for an emulator or a sanitizer",
     "slow": "takes more than about half a second",
-    "quick": "given to every test that is not gpu, large, slow or toolchain",
+    "quick": "given to one case in 8 of each test that is not gpu, large, slow or toolchain",
 }
 NOT_QUICK = {"gpu", "large", "slow", "toolchain"}
 EMULATORS = {"cuda": "--cuda-emulator", "hip": "--hip-emulator"}
@@ -44,9 +44,9 @@ def pytest_configure(config):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
-    for item in items:
-        if NOT_QUICK.isdisjoint(marker.name for marker in item.iter_markers()):
-            item.add_marker("quick")
+    short = [x for x in items if NOT_QUICK.isdisjoint(mark.name for mark in x.iter_markers())]
+    for item in _sample(short, 8):
+        item.add_marker("quick")
     result = yield  # -m and -k select here
 
     kept = items

@@ -66,7 +66,7 @@ def test_thread_sanitizer_exposes_a_planted_race(race, report):
     [("cuda", 8), ("--fast hip", 8), ("cpu", 20), ("cpu-baseline", 100), ("threads", 100)],
 )
 def test_a_sample_of_the_losses_tests(configuration, one_in):
-    selection = ["-m", "not large" if one_in == 8 else "quick", f"--sample={one_in}"]
+    selection = ["-m", "not large and not slow", f"--sample={one_in}"]
     options = ["-qx", "-p", "no:cacheprovider", *selection]
     result = python("-m", "tests.emulator", *configuration.split(), *options)
     assert result.returncode == 0, result.stdout[-6000:]

@@ -28,12 +28,12 @@ from .systems import Arm, Windows
 
 SYSTEMS = {"windows": Windows, "aarch64": Arm}
 LOSSES = ["--route=cpu", "-m", "not large"]
-SHORT_LOSSES = ["--route=cpu", "-m", "quick", "--sample=4", "tests/losses/test_every_kind.py"]
+SHORT_LOSSES = ["--route=cpu", "-m", "not large", "--sample=8", "tests/losses/test_every_kind.py"]
 # The whole of each run, and its short part.
 RUNS = {
     "windows-losses": (LOSSES, SHORT_LOSSES),
     "windows-kernels": (LOSSES, SHORT_LOSSES),
-    "windows-commands": ([], ["-m", "quick", "--sample=100"]),
+    "windows-commands": ([], ["-m", "quick"]),
     "aarch64-losses": (LOSSES, SHORT_LOSSES),
 }
 

@@ -17,6 +17,8 @@ from pipeline.toolchain.fetch import conda
 
 PYTHON = "3.11"
 PACKAGES = ["torch==2.8.0", "numpy==2.2.6", "hypothesis", "packaging", "pip", "pytest>=8"]
+# conda-forge ships these. With Wine's own, torch crashes on any exception in a backward pass.
+MICROSOFT_RUNTIMES = "ucrtbase,msvcp140,vcruntime140,vcruntime140_1"
 UNUSED = re.compile(r"/(tests?|idlelib|onnx|torchgen|testing/_internal)/")
 
 
@@ -55,8 +57,8 @@ class Windows:
             **_environment(),
             "WINEPREFIX": str(prefix / "wine"),
             "WINEDEBUG": "-all",
-            # Microsoft's own C runtime, which conda-forge ships; no dialog may wait for a click.
-            "WINEDLLOVERRIDES": "ucrtbase=n,b;winedbg.exe=d;mscoree=d;mshtml=d",
+            # No dialog may wait for a click.
+            "WINEDLLOVERRIDES": f"{MICROSOFT_RUNTIMES}=n,b;winedbg.exe,mscoree,mshtml=d",
             "KMP_AFFINITY": "disabled",  # Wine lacks a call that Intel's OpenMP makes
             "LC_ALL": "C.UTF-8",
         }

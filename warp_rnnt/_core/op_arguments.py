@@ -69,7 +69,7 @@ def decode(arguments: Sequence[Any], real: bool) -> Call:
     numbers, name, native, integers, floats, words, dtype, *shared = arguments[MOST_INPUTS:]
     operation, whole = OPERATIONS[name], iter(integers)
     sources = {int: whole, bool: map(bool, whole), float: iter(floats), str: iter(words.split())}
-    values = [tuple(x) if isinstance(x, list) else x for x in shared]
+    values: list[Any] = [tuple(x) if isinstance(x, list) else x for x in shared]
     values += [next(sources.get(type(x), iter([dtype]))) for x in operation.Settings()]
     if real and numbers is not None:
         given = iter(numbers.tolist())

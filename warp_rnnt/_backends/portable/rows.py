@@ -49,7 +49,7 @@ def normalized(scores: Scores, picked: Tensor, columns: Tensor, sums: Tensor) ->
     log_probs = torch.where(
         columns == scores.blank, logsigmoid(blank), log_probs + logsigmoid(-blank)
     )
-    return log_probs + 0 * rest  # NaN anywhere in a row spoils it, even without a label
+    return log_probs.add_(0 * rest)  # NaN anywhere in a row spoils it, even without a label
 
 
 def merged(columns: Tensor, shares: Tensor) -> Tensor:

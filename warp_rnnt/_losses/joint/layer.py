@@ -156,9 +156,9 @@ def add_weight_gradient(
         total += _cropped(_half_product(gradient.t(), hidden), outputs, width)
     else:
         for first in range(0, outputs, step):
-            part = total[first : first + step]
-            part += _cropped(
-                _half_product(gradient[:, first : first + step].t(), hidden), *part.shape
+            piece = total[first : first + step]
+            piece += _cropped(
+                _half_product(gradient[:, first : first + step].t(), hidden), *piece.shape
             )
     return total
 

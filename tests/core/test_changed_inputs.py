@@ -8,7 +8,6 @@ from .calls import CALLS, JOINT, PLAIN, assert_same_step, each, every_call, ever
 
 # Cycles of torch.cuda._sleep: about 25 ms, in which the host runs far ahead of the GPU.
 BUSY = 50_000_000
-WITH_LABELS_OR_LENGTHS = [call for call in CALLS if call.name != "pruning"]
 
 
 def with_host_integers(call, device, pinned):
@@ -60,7 +59,7 @@ def test_pinned_buffers_may_be_overwritten_after_an_unchecked_call(device, call)
 
 
 @on("gpu")
-@each([call for call in WITH_LABELS_OR_LENGTHS if call.name != "_C"])
+@each([call for call in CALLS if call.name != "_C"])
 @pytest.mark.parametrize("pinned", [True, False], ids=["pinned", "pageable"])
 def test_labels_and_lengths_on_the_cpu_never_wait_for_the_gpu(device, call, pinned):
     tensors = with_host_integers(call, device, pinned)
@@ -97,7 +96,7 @@ def error_of(call, tensors):
 
 
 @on("gpu")
-@each(WITH_LABELS_OR_LENGTHS)
+@each([call for call in CALLS if call.name != "pruning"])
 def test_the_check_on_the_host_raises_the_same_errors(device, call):
     errors = []
     for name in set(FAULTS) & set(call.arguments.split()):

@@ -47,8 +47,9 @@ def compiled(function, **options):
 
 def assert_close_step(actual, expected):
     assert len(actual) == len(expected)
-    for pair in zip(actual, expected):
-        torch.testing.assert_close(*pair, rtol=1e-5, atol=1e-6)
+    for ours, true in zip(actual, expected):
+        assert (ours.shape, ours.dtype, ours.device) == (true.shape, true.dtype, true.device)
+        assert torch.allclose(ours, true, rtol=1e-5, atol=1e-6)
 
 
 @on("cpu", "gpu")

@@ -9,7 +9,6 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
 
 from ..problem import HAT, LOG_PROBS, Scores
 
@@ -20,6 +19,11 @@ def log_softmax(logits: Tensor) -> Tensor:
     """A row of -inf has no arcs, and is no error."""
     masked = (logits == -math.inf).all(-1, keepdim=True)
     return logits.log_softmax(-1).masked_fill_(masked, -math.inf)
+
+
+def _log_sigmoid(x: Tensor) -> Tensor:
+    """torch 1.6's own gives NaN at infinity."""
+    return x.clamp(max=0) - (-x.abs()).exp().log1p()
 
 
 def _softmax_logits(scores: Scores, rows: Tensor) -> Tensor:
@@ -47,7 +51,7 @@ def normalized(scores: Scores, picked: Tensor, columns: Tensor, sums: Tensor) ->
         return log_probs
     blank = picked[:, BLANK, None]
     log_probs = torch.where(
-        columns == scores.blank, logsigmoid(blank), log_probs + logsigmoid(-blank)
+        columns == scores.blank, _log_sigmoid(blank), log_probs + _log_sigmoid(-blank)
     )
     return log_probs.add_(0 * rest)  # NaN anywhere in a row spoils it, even without a label
 

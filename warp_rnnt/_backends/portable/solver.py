@@ -78,7 +78,8 @@ class PortableSolver(Solver):
         torch.index_select(
             lm.flatten(0, 1), 0, self._rows(starts).flatten(), out=pruned.flatten(0, 2)
         )
-        pruned.masked_fill_(bad[:, :, None, None], math.nan)
+        if not check:
+            pruned.masked_fill_(bad[:, :, None, None], math.nan)
         return check and bool(bad.any())
 
     def prune_gradient(self, starts: Tensor, incoming: Tensor, gradient: Tensor) -> None:

@@ -68,7 +68,7 @@ class PortableStages(Stages):
         # For each cell: its label, its blanks, and TDT's durations. Padding writes to a last one.
         shape = (count * (frames + 1) * positions + 1, saved_shape(self.problem)[1] - _SUMS)
         self.log_probs = torch.full(shape, -math.inf, dtype=torch.float64, device=self.home)
-        return check and not is_capturing(self.words.device) and bool(self.plan.bad.any())
+        return check and not is_capturing(self.words.device) and bool(self.plan.bad.sum())
 
     def _tiles(
         self, count: int, columns: int, first: int = 0, listed: Tensor | None = None

@@ -11,9 +11,11 @@ Tests that are named after -- take the place of a run's own.
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -60,11 +62,17 @@ def stand_in_options(run, env, folder):
 def execute(command, env, cwd):
     """Returns the status. Output goes through a pipe, the one handle that Wine always takes."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(command, env=env, cwd=cwd, **pipes) as process:
-        process.stdin.close()
-        for block in iter(process.stdout.read1, b""):
-            sys.stdout.buffer.write(block)
-            sys.stdout.flush()
+    process = subprocess.Popen(command, env=env, cwd=cwd, bufsize=0, **pipes)
+    process.stdin.close()
+
+    def relay():
+        for block in iter(lambda: process.stdout.read(1 << 16), b""):
+            os.write(sys.stdout.fileno(), block)
+
+    reader = threading.Thread(target=relay, daemon=True)
+    reader.start()
+    process.wait()
+    reader.join(0.5)  # Wine's services inherit the pipe, and may keep it open long after
     return process.returncode
 
 

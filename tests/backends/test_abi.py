@@ -74,7 +74,7 @@ def disagreements(header):
         claims += struct_claims(*pair)
     for pair in abi.SIGNATURES.items():
         claims += function_claims(*pair)
-    source = header + PRELUDE + "".join(f"static_assert({claim});\n" for claim in claims)
+    source = header + PRELUDE + "".join(f'static_assert({x}, "{x}");\n' for x in claims)
     flags = ["-std=c++17", "-fsyntax-only", "-Werror=missing-field-initializers", "-xc++", "-"]
     result = subprocess.run(["g++", *flags], input=source, capture_output=True, text=True)
     return result.stderr if result.returncode else ""

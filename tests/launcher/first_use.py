@@ -58,6 +58,13 @@ def on_threads_with_no_context():
         verify(*result)
 
 
+def with_cublas_next_on_autograd_s_thread():
+    warnings.filterwarnings("error", ".*no current CUDA context")
+    inputs, incoming = ready()
+    weight = torch.zeros(VOCABULARY, VOCABULARY, device="cuda", requires_grad=True)
+    torch.autograd.grad(loss((inputs[0] @ weight, *inputs[1:])), weight, incoming)
+
+
 def on_a_side_stream():
     with torch.cuda.stream(torch.cuda.Stream()):
         verify(*step(*ready()))

@@ -36,6 +36,7 @@ def first_use(name):
     "name",
     [
         "on_threads_with_no_context",
+        "with_cublas_next_on_autograd_s_thread",
         "on_a_side_stream",
         "on_a_device_that_is_not_current",
         "inside_a_graph_capture",
@@ -84,6 +85,8 @@ def test_a_first_call_through_machine_code_costs_under_50_ms_more():
     targets = json.loads(Path(folder, "manifest.json").read_text())["targets"]
     if not torch.version.hip and f"sm_{torch.cuda.get_device_capability(0)[0]}0" not in targets:
         pytest.skip(f"{name} may have only PTX for this GPU")
-    first, later = min(first_use("timed") for _ in range(2))
+    first, later = first_use("timed")
+    if first - later >= 50:  # the files may not have been in the page cache
+        first, later = first_use("timed")
     print(f"{name}: the first call took {first:.1f} ms, and the next {later:.1f} ms")
     assert first - later < 50

@@ -52,11 +52,11 @@ class Process:
         assert self.driver.cuCtxPushCurrent_v2(context) == 0
 
     def thread_state(self):
-        """What torch would find: its context, device and capture mode, and any error left over."""
+        """What torch would find: its device in each API, its capture mode, and any error left."""
         device = ctypes.c_int()
         self.driver.hipGetDevice(ctypes.byref(device))
         mode, error = self.driver.emulator_capture_mode(), self.driver.hipGetLastError()
-        return self.driver.emulator_cuda_gpu(), device.value, mode, error
+        return max(self.driver.emulator_cuda_gpu(), 0), device.value, mode, error
 
 
 @pytest.fixture(scope="module")
@@ -148,6 +148,17 @@ def test_any_context_may_be_current_and_stays_so(process, current):
     assert process.driver.emulator_last_gpu() == 1
     assert process.thread_state() == before
     assert process.launch(gpu=0) == Status.NOT_LOADED
+
+
+@only("cuda")
+@pytest.mark.parametrize(("gpu", "kept"), [(0, 0), (1, -1)])
+def test_a_thread_with_no_context_keeps_only_that_of_torch_s_current_device(process, gpu, kept):
+    def on_a_new_thread():
+        return process.launch(gpu), process.driver.emulator_cuda_gpu()
+
+    assert process.load(gpu) == OK
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(on_a_new_thread).result() == (0, kept)
 
 
 def test_new_threads_bind_load_and_launch_at_once(unbound):

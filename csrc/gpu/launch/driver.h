@@ -43,12 +43,11 @@ struct Driver {
   const char* error_name(int error) const;
   const char* error_text(int error) const;
 
-  // Runs `work` with the GPU current, then restores what the thread had, which may be nothing:
-  // autograd's threads start with no context. Returns the first error. `context` is the GPU's
-  // primary context, where torch's memory is; HIP has none.
+  // Runs `work` with the GPU current, then restores the thread's device. Returns the first error.
+  // `context` is the GPU's primary context, where torch's memory is; HIP has none.
   template <typename Work>
   int on_gpu(int gpu, void* context, Work work) const {
-    if (!hip) return in_cuda_context(context, work);
+    if (!hip) return in_cuda_context(gpu, context, work);
     const int error = on_hip_device(gpu, work);
     // HIP 7 keeps an error until it is read, and torch would raise it at its next launch.
     if (error) hip_take_last_error();
@@ -57,11 +56,14 @@ struct Driver {
 
  private:
   template <typename Work>
-  int in_cuda_context(void* context, Work work) const {
+  int in_cuda_context(int gpu, void* context, Work work) const {
     void* current = nullptr;
     if (const int error = cuda_current_context(&current)) return error;
     if (current == context) return work();
     if (const int error = cuda_push_context(context)) return error;
+    // A thread with no context, such as autograd's, is on GPU 0 as far as torch knows. It keeps
+    // that context, as under CUDA's own runtime: torch warns if cuBLAS comes next and finds none.
+    if (!current && gpu == 0) return work();
     const int error = work();
     const int restoring = cuda_pop_context(&current);
     return error ? error : restoring;

@@ -125,7 +125,8 @@ def _sum_log_probs(lm: Tensor, am: Tensor, lattice: _Lattice) -> Tensor:
     The softmax's divisors are one matrix product, which float64 keeps from underflowing.
     """
     limits = torch.finfo(torch.float64)
-    lm, am = (x - x.detach().max(2, keepdim=True)[0].clamp(min=limits.min) for x in (lm, am))
+    if lm.numel() and am.numel():  # torch 1.6 has no max of an empty tensor
+        lm, am = (x - x.detach().max(2, keepdim=True)[0].clamp(min=limits.min) for x in (lm, am))
     am = am.transpose(1, 2)
     divisors = (lm.exp() @ am.exp()).clamp(min=limits.tiny).log()
     symbols, blank = lattice.symbols[:, :, None], lattice.blank

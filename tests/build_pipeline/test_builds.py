@@ -30,7 +30,8 @@ def test_two_builds_at_once_in_other_folders_give_the_same_bytes(tiny, tmp_path)
     """They share an empty cache, so they race to install each toolchain and to compile."""
     cache = tmp_path / "other-cache"
     names = ["cu121", "rocm57", "base-aarch64", "base-windows", "base-macos", "--no-trial"]
-    first = pipeline("build", *names, "--out", tmp_path / "first", cwd=tiny, **ONE_TARGET)
+    targets = {"TORCH_CUDA_ARCH_LIST": "8.0 9.0+PTX", "PYTORCH_ROCM_ARCH": "gfx90a gfx1031"}
+    first = pipeline("build", *names, "--out", tmp_path / "first", cwd=tiny, **targets)
     assert first.returncode == 0, first.stdout
     cache.mkdir()
     for downloads in cache_root().glob("conda-*"):
@@ -39,7 +40,7 @@ def test_two_builds_at_once_in_other_folders_give_the_same_bytes(tiny, tmp_path)
     def build_in(name):
         project = copy_project(tmp_path / name, tiny=True)
         arguments = ["build", *names, "--out", tmp_path / "second"]
-        return pipeline(*arguments, cwd=project, WARP_RNNT_CACHE=str(cache), **ONE_TARGET)
+        return pipeline(*arguments, cwd=project, WARP_RNNT_CACHE=str(cache), **targets)
 
     try:
         with ThreadPoolExecutor() as pool:

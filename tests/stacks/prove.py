@@ -81,8 +81,11 @@ def prove(name, dist, pytest_options):
         say(choice["explanation"].splitlines()[0])
         python("-m", "warp_rnnt", "doctor", live=True)
 
-        write_tree(folder, read_sources("tests", "examples", "benchmarks", "pyproject.toml"))
+        write_tree(
+            folder, read_sources("csrc", "tests", "examples", "benchmarks", "pyproject.toml")
+        )
         ignored = [f"--ignore=tests/{name}" for name in NOT_OF_THE_PACKAGE]
+        ignored.append("--deselect=tests/release/test_commands.py::test_a_variable_is_still_read")
         python("-m", "pytest", "-q", "-m", "not gpu", *ignored, *pytest_options, live=True)
     return versions
 

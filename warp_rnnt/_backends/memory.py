@@ -14,6 +14,9 @@ CPU = torch.device("cpu")
 _CHUNK_ELEMENTS = 2**22
 LOW_ADDRESSES = 2**40
 _HAS_HOOKS = hasattr(getattr(torch.autograd, "graph", None), "saved_tensors_hooks")
+_active_hooks = getattr(
+    getattr(torch._C, "_autograd", None), "_top_saved_tensors_default_hooks", None
+)
 _SAME_SIZE = {torch.float32: torch.int32, torch.float64: torch.int64}
 
 
@@ -57,6 +60,11 @@ def own_address(tensor: Tensor) -> int | None:
 def reinterpreted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """The same bits as `dtype`, which is the tensor's `opaque_dtype`, or the other way round."""
     return tensor if tensor.dtype == dtype else tensor.view(dtype)
+
+
+def may_have_hooks() -> bool:
+    """Whether what is saved for backward now could pass through saved-tensor hooks."""
+    return _active_hooks is None or _active_hooks(True) is not None
 
 
 def opaque_dtype(dtype: torch.dtype) -> torch.dtype:

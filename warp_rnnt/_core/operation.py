@@ -100,7 +100,7 @@ class Operation(ABC):
         incoming: Tensor,
         needed: Sequence[bool],
     ) -> Sequence[Tensor | None]:
-        """Contiguous gradients of the inputs, in their dtypes. Those not `needed` may be None."""
+        """Contiguous gradients of the inputs, in any dtype. Those not `needed` may be None."""
         raise NotImplementedError(f"{self.name} has no gradient")
 
     def problem(

@@ -83,7 +83,8 @@ def _backward(
     problem = describe_problem(layout, scores, call.options, negligible, True, bool(has_windows))
     job, state = _job(problem, call), [aligned(tensor) for tensor in state]
     gradients = call.operation.backward(job, call.inputs, state, (), readable(incoming), needed)
-    return [x for x, wanted in zip(gradients, needed) if wanted and x is not None]
+    found = zip(gradients, call.inputs, needed)
+    return [x.to(source.dtype) for x, source, wanted in found if wanted and x is not None]
 
 
 def _fake_backward(_: Tensor, __: list[Tensor], needed: list[bool], *rest: Any) -> list[Tensor]:

@@ -45,7 +45,10 @@ def test_tanh_keeps_relative_precision(device, scale, dtype):
     ("width", "vocabulary"), [(1, 2), (3, 9), (8, 8), (13, 28), (100, 501), (640, 33), (1031, 5)]
 )
 def test_any_width_and_vocabulary(device, width, vocabulary):
-    verify(random_problem(width=width, vocabulary=vocabulary), device, activation="sigmoid")
+    problem = random_problem(width=width, vocabulary=vocabulary)
+    # Only the outputs of several tiles, or of a large one, are padded.
+    for memory_budget in None, 40 * 4 * (width + vocabulary + 14):
+        verify(problem, device, memory_budget=memory_budget, activation="sigmoid")
 
 
 @pytest.mark.parametrize("rows", [1, 2, 7, 40, 1000])

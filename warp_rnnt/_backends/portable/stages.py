@@ -263,7 +263,8 @@ class PortableStages(Stages):
         first: int = 0,
         cells: Tensor | None = None,
     ) -> None:
-        out, vocabulary = gradient.view(-1, gradient.shape[-1]), self.scores.vocabulary
+        # Through `data`, as native code would write: a saved tile must not look changed.
+        out, vocabulary = gradient.data.view(-1, gradient.shape[-1]), self.scores.vocabulary
         jumps = (
             out[:, vocabulary:] if durations_gradient is None else durations_gradient.flatten(0, -2)
         )

@@ -18,6 +18,7 @@ _MULTIPLE = 8
 _CPU_BUDGET, _GPU_BUDGET = 16 << 20, 384 << 20
 # The most elements of a float32 product that exist beside the sum that they are added to.
 _PRODUCT_ELEMENTS = 2**23
+_SMALL_PRODUCT = 2**33  # multiplications
 _LARGE_TILE = 2**25  # logits
 _ELEMENT_BYTES = {torch.float32: 4, torch.float64: 8}
 _PARTS, _LEAST_PART_ROWS = 16, 32
@@ -57,7 +58,7 @@ def padded(tensor: Tensor, dtype: torch.dtype, axes: int = 1, value: float = 0.0
 
 
 class Layer(NamedTuple):
-    """Padded so that the added logits are -inf."""
+    """If its outputs are padded, the added logits are -inf."""
 
     weight: Tensor
     bias: Tensor
@@ -94,10 +95,18 @@ class Layer(NamedTuple):
             torch.mm(gradient[part], self.weight, out=hidden[part])
 
 
-def padded_layer(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Layer:
-    weight_copy = padded(weight, dtype, axes=2)
-    bias = weight_copy.new_zeros(weight.shape[0]) if bias is None else bias
-    return Layer(weight_copy, padded(bias, dtype, value=-math.inf))
+def padded_layer(
+    weight: Tensor, bias: Tensor | None, dtype: torch.dtype, only_tile: int | None
+) -> Layer:
+    """`only_tile` is the number of cells, if they all fit one tile."""
+    outputs, width = weight.shape
+    # For a small product, padding the outputs takes longer than BLAS's slower kernels lose.
+    is_small = only_tile is not None and only_tile * outputs * width <= _SMALL_PRODUCT
+    copy = padded(weight, dtype, axes=1 if is_small else 2)
+    bias = copy.new_zeros(outputs) if bias is None else bias
+    if is_small:
+        return Layer(copy, aligned(bias if bias.dtype == dtype else bias.to(dtype)))
+    return Layer(copy, padded(bias, dtype, value=-math.inf))
 
 
 def _widens(tile: Tensor) -> bool:

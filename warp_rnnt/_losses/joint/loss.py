@@ -13,7 +13,13 @@ import torch
 from torch import Tensor
 
 from ..._backends.interface import Stages
-from ..._backends.memory import is_capturing, opaque_dtype, reinterpreted, stream_is_capturing
+from ..._backends.memory import (
+    is_capturing,
+    may_have_hooks,
+    opaque_dtype,
+    reinterpreted,
+    stream_is_capturing,
+)
 from ..._backends.problem import (
     COMPACT,
     ROWS,
@@ -76,11 +82,13 @@ def _check_network(inputs: Inputs, settings: JointSettings) -> None:
     check_size("symbols in its vocabulary", weight[0])
 
 
-def _padded_inputs(inputs: Inputs, dtype: torch.dtype) -> list[Tensor]:
+def _padded_inputs(job: Job, inputs: Inputs, most_rows: int) -> list[Tensor]:
     encoder, predictor, weight, bias, _ = inputs
+    dtype, cells = job.settings.dtype, job.problem.layout.rows()
+    layer = padded_layer(weight, bias, dtype, cells if cells <= most_rows else None)
     # Under autocast, float32 states are added before anything is rounded, as plain torch would.
     states = dtype if encoder.dtype == predictor.dtype == dtype else real_dtype(dtype)
-    return [padded(encoder, states), padded(predictor, states), *padded_layer(weight, bias, dtype)]
+    return [padded(encoder, states), padded(predictor, states), *layer]
 
 
 def _select(mark: Callable[[Tensor], None], job: Job, with_ranks: bool) -> Selection:
@@ -101,8 +109,6 @@ def _as_gradient_of(source: Tensor, total: Tensor | None) -> Tensor:
         return torch.zeros(source.shape, dtype=source.dtype, device=source.device)
     if total.shape != source.shape:
         total = total[..., : source.shape[-1]]
-    if total.dtype != source.dtype:
-        total = total.to(source.dtype)
     return total if total.is_contiguous() else total.contiguous()
 
 
@@ -155,7 +161,7 @@ class JointLoss(Loss):
     def to_arcs(self, job: Job, stages: Stages, inputs: Inputs, kept: list[Tensor] | None) -> None:
         settings, layout = job.settings, job.problem.layout
         most_rows = tile_rows(inputs[2], settings.dtype, settings.memory_budget)
-        encoder, predictor, weight, bias = tensors = _padded_inputs(inputs, settings.dtype)
+        encoder, predictor, weight, bias = tensors = _padded_inputs(job, inputs, most_rows)
         layer, count, selection = Layer(weight, bias), layout.rows(), None
         if job.problem.options.windows and layout.kind == COMPACT and count > most_rows:
             selection = _select(stages.select_reachable, job, with_ranks=False)
@@ -167,7 +173,7 @@ class JointLoss(Loss):
             layer.forward(hidden, logits)
             stages.rows_to_arcs(logits, None, *_listed(selection, first, logits.shape[0]))
             if kept is not None and layout.rows() <= most_rows:
-                opaque = opaque_dtype(settings.dtype)
+                opaque = opaque_dtype(settings.dtype) if may_have_hooks() else settings.dtype
                 kept += (*tensors, reinterpreted(hidden, opaque), reinterpreted(logits, opaque))
 
     def _sum_tiles(
@@ -181,18 +187,18 @@ class JointLoss(Loss):
     ) -> list[Tensor | None]:
         """The four gradients in the real dtype, perhaps padded. None stands for zeros."""
         settings, layout, real = job.settings, job.problem.layout, incoming.dtype
-        encoder, predictor, weight, bias = kept[:4] or _padded_inputs(inputs, settings.dtype)
+        most_rows = 0 if kept else tile_rows(inputs[2], settings.dtype, settings.memory_budget)
+        encoder, predictor, weight, bias = kept[:4] or _padded_inputs(job, inputs, most_rows)
         layer, selection = Layer(weight, bias), None
         states: list[Tensor] = []
         if needed[0] or needed[1]:
             states = [incoming.new_zeros(encoder.shape), incoming.new_zeros(predictor.shape)]
         if kept:
-            # Through `data`, overwriting them leaves a retained graph able to unpack them.
-            hidden, logits = (reinterpreted(x.data, settings.dtype) for x in kept[4:])
-            tiles = iter([(0, hidden, logits)])
+            hidden, logits = (reinterpreted(x, settings.dtype) for x in kept[4:])
+            # If torch saw it overwritten, a retained graph could not unpack it again.
+            tiles = iter([(0, hidden.data, logits)])
         else:
             count = layout.rows()
-            most_rows = tile_rows(inputs[2], settings.dtype, settings.memory_budget)
             if layout.kind == COMPACT and count > most_rows:
                 selection = _select(stages.select_occupied, job, with_ranks=True)
                 count = len(selection.cells)
@@ -227,7 +233,7 @@ class JointLoss(Loss):
         incoming: Tensor,
         needed: Sequence[bool],
     ) -> Sequence[Tensor | None]:
-        # The tile and the layer's copy are freed before the sums are converted.
+        # The tile and the layer's copy are freed before the sums are copied or converted.
         totals = self._sum_tiles(job, inputs, job.solver.stages(state), kept, incoming, needed)
         pairs = zip(inputs, totals, needed)
         return [

@@ -38,7 +38,8 @@ def jetson_nano(kernels, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("kind", [{}, kinds.KINDS["tdt"]], ids=["plain", "tdt"])
 def test_more_labels_than_a_small_chip_has_threads(jetson_nano, kind):
-    kinds.verify(kind, kinds.batch_for(kind, [(3, 300)]), CPU)
+    # Enough frames for every step of a chunk to pass from one strip of labels to the next.
+    kinds.verify(kind, kinds.batch_for(kind, [(23, 300)]), CPU)
     assert jetson_nano.emulator_last_gpu() == 2
 
 

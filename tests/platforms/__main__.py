@@ -7,7 +7,7 @@ windows-kernels   the losses through the launcher, with the emulator as nvcuda.d
 windows-commands  selection, loading and the commands
 aarch64-losses    the losses on the CPU
 
-Tests that are named after -- take the place of a run's own.
+The two systems run side by side. Without --short, tests named after -- replace a run's own.
 """
 
 import argparse
@@ -16,7 +16,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from pipeline import ROOT, BuildError
@@ -59,15 +59,15 @@ def stand_in_options(run, env, folder):
     return []
 
 
-def execute(command, env, cwd):
+def execute(label, command, env, cwd):
     """Returns the status. Output goes through a pipe, the one handle that Wine always takes."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     process = subprocess.Popen(command, env=env, cwd=cwd, bufsize=0, **pipes)
     process.stdin.close()
 
     def relay():
-        for block in iter(lambda: process.stdout.read(1 << 16), b""):
-            os.write(sys.stdout.fileno(), block)
+        for line in process.stdout:
+            os.write(sys.stdout.fileno(), f"{label}| ".encode() + line)
 
     reader = threading.Thread(target=relay, daemon=True)
     reader.start()
@@ -88,9 +88,16 @@ def install(name, dist, folder):
         [*system.base_python, "-m", "venv", "--system-site-packages", "--without-pip", venv],
         [*python, *pip, "--no-compile", "--no-index", "--find-links", dist, "warp-rnnt"],
     ):
-        if execute(command, system.env, folder):
+        if execute(name, command, system.env, folder):
             raise BuildError(f"The {name} wheel does not install.")
     return python, system.env
+
+
+def passes(run, python, env, folder, arguments):
+    suites = "tests/selection tests/install tests/cli" if "commands" in run else build.SUITES
+    pytest = [*python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-o", f"testpaths={suites}"]
+    pytest += [*stand_in_options(run, env, folder), *arguments]
+    return execute(run, pytest, env, folder) == 0
 
 
 def main(words):
@@ -103,24 +110,25 @@ def main(words):
     if not set(options.runs) <= set(RUNS):
         parser.error(f"the runs are {', '.join(RUNS)}")
 
-    installed, failed = {}, []
+    by_system = {}
+    for run in options.runs or RUNS:
+        by_system.setdefault(run.partition("-")[0], []).append(run)
     # Many Windows users' homes have a space and an accent.
     with tempfile.TemporaryDirectory(prefix="warp rnnt é ") as temporary:
         folder = Path(temporary)
         # Without warp_rnnt/, which would hide the wheel.
         write_tree(folder, read_sources("tests", "pipeline", "pyproject.toml", "variants.toml"))
-        for run in options.runs or RUNS:
-            start, name = time.monotonic(), run.partition("-")[0]
-            if name not in installed:
-                installed[name] = install(name, options.dist.resolve(), folder)
-            python, env = installed[name][0], dict(installed[name][1])
-            commands = run == "windows-commands"
-            suites = "tests/selection tests/install tests/cli" if commands else build.SUITES
-            pytest = [*python, "-m", "pytest", "-q", "-o", f"testpaths={suites}"]
-            pytest += [*RUNS[run][options.short], *stand_in_options(run, env, folder), *extra]
-            if execute(pytest, env, folder):
-                failed.append(run)
-            print(f"{run}: {time.monotonic() - start:.0f} s", flush=True)
+
+        def failures(name):
+            python, env = install(name, options.dist.resolve(), folder)
+            return [
+                run
+                for run in by_system[name]
+                if not passes(run, python, dict(env), folder, [*RUNS[run][options.short], *extra])
+            ]
+
+        with ThreadPoolExecutor() as pool:
+            failed = [run for runs in pool.map(failures, by_system) for run in runs]
     return f"Failed: {', '.join(failed)}" if failed else 0
 
 

@@ -161,4 +161,4 @@ def test_an_extension_left_over_from_0_7_0(tmp_path, monkeypatch):
     (tmp_path / "_C.py").touch()
     (tmp_path / "_C.cpython-311-x86_64-linux-gnu.so").touch()
     (fix,) = fixes_on_an_a100(Check("cuda:0"))
-    assert fix.startswith(f"Delete {tmp_path}/_C.cpython-311")
+    assert fix.startswith(f"Delete {tmp_path / '_C.cpython-311'}")

@@ -1,9 +1,11 @@
 """The RNN-Transducer loss for PyTorch, on CUDA, ROCm and the CPU.
 
-Names load on first use, so that importing the package needs no torch and starts no GPU driver.
+Importing the package needs no torch, and starts no GPU driver: without torch, names load on first
+use.
 """
 
 import importlib
+import sys
 
 from ._version import __version__
 
@@ -66,3 +68,8 @@ def __getattr__(name: str) -> object:
 
 def __dir__() -> "list[str]":
     return sorted({*globals(), *__all__})
+
+
+if "torch" in sys.modules:
+    # A training script then pays for these imports here, and not in its first step.
+    __getattr__("rnnt_loss")

@@ -1,5 +1,8 @@
 """What importing the package, and loading a variant, bring in."""
 
+import subprocess
+import sys
+
 import pytest
 from machines.fake_machine import linux_only
 
@@ -15,6 +18,14 @@ def test_importing_the_package_loads_no_torch_and_no_library(fake):
     assert ours == {"warp_rnnt", "warp_rnnt._version"}
     assert "libcuda" not in mapped
     assert "libwarp_rnnt" not in mapped
+
+
+def test_after_torch_the_import_brings_the_loss_but_still_no_library():
+    code = (
+        "import sys, torch, warp_rnnt; from warp_rnnt._install import loader; "
+        "print('rnnt_loss' in vars(warp_rnnt), len(loader._resolved))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["True", "0"]
 
 
 def test_loading_imports_none_of_the_code_that_only_explains(fake):

@@ -84,8 +84,10 @@ def test_the_joint_initialises_as_a_linear_layer_does():
         assert_same_bits(*pair)
 
 
-def assert_within_documented_memory(device, count, frames, labels, vocabulary, width, budget):
-    layer = {"device": device, "dtype": torch.bfloat16}
+def assert_within_documented_memory(
+    device, count, frames, labels, vocabulary, width, budget, dtype=torch.bfloat16
+):
+    layer = {"device": device, "dtype": dtype}
     shapes = (count, frames, width), (count, labels + 1, width), (vocabulary, width), (vocabulary,)
     leaves = [(torch.randn(shape, **layer) / 8).requires_grad_() for shape in shapes]
     lengths = [torch.tensor([size] * count, device=device) for size in (frames, labels)]
@@ -106,6 +108,11 @@ def assert_within_documented_memory(device, count, frames, labels, vocabulary, w
 @pytest.mark.large
 def test_the_joint_keeps_to_its_memory_in_bfloat16(device):
     assert_within_documented_memory(device, 2, 100, 29, 2048, 16, budget=8 * 2**20)
+
+
+@on("gpu")
+def test_the_joint_keeps_to_its_memory_in_float32(device):
+    assert_within_documented_memory(device, 2, 100, 29, 2048, 16, 8 * 2**20, torch.float32)
 
 
 @on("gpu")

@@ -1,5 +1,7 @@
 """TDT, multi-blank and the new lattices on long utterances, huge batches and long runs."""
 
+import contextlib
+
 import pytest
 import torch
 from harness import on, peak_bytes, require_memory, step
@@ -88,4 +90,6 @@ def test_a_thousand_steps_repeat_their_bits_in_flat_memory(device, kind):
             assert all(map(torch.equal, run(options, batch, device), first))
 
     repeat(1000)
-    assert peak_bytes(device, lambda: repeat(20)) <= peak_bytes(device, lambda: repeat(2))
+    # Autograd's own thread may drop a step's gradient only after the next step has begun.
+    with getattr(torch.autograd, "set_multithreading_enabled", contextlib.nullcontext)(False):
+        assert peak_bytes(device, lambda: repeat(20)) <= peak_bytes(device, lambda: repeat(2))

@@ -19,7 +19,7 @@ _CPU_BUDGET, _GPU_BUDGET = 16 << 20, 384 << 20
 # The most elements of a float32 product that exist beside the sum that they are added to.
 _PRODUCT_ELEMENTS = 2**23
 _SMALL_PRODUCT = 2**33  # multiplications
-_LARGE_TILE = 2**25  # logits
+_SMALL_TILE = 2**18  # logits
 _ELEMENT_BYTES = {torch.float32: 4, torch.float64: 8}
 _PARTS, _LEAST_PART_ROWS = 16, 32
 
@@ -177,12 +177,13 @@ def add_bias_gradient(total: Tensor | None, gradient: Tensor, real: torch.dtype)
     sums: Iterable[Tensor]
     if _widens(gradient):
         sums = (gradient[part].sum(0, dtype=real) for part in _parts(gradient))
-    elif (
-        gradient.dtype != real
-        and gradient.numel() > _LARGE_TILE
-        and _has_wide_products(gradient.device, gradient.dtype)
-    ):
-        # torch's sum over so many rows is slower than a product, and takes a large buffer.
+    elif gradient.device == CPU or gradient.numel() <= _SMALL_TILE:
+        sums = [gradient.sum(0, dtype=real)]
+    # On a GPU, torch's sum is slower than a product, and takes a buffer of up to four tiles.
+    elif gradient.dtype == real:
+        rows, outputs = gradient.shape
+        sums = [torch.mv(gradient.t(), gradient.new_ones(rows), out=gradient.new_empty(outputs))]
+    elif _has_wide_products(gradient.device, gradient.dtype):
         ones = gradient.new_ones((gradient.shape[0], _MULTIPLE))
         sums = [_half_product(ones.t(), gradient)[0]]
     else:

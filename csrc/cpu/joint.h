@@ -18,16 +18,24 @@ int for_each_octet(Cpu cpu, const Tile& shared, StateRows rows, Visit visit) {
   });
 }
 
-template <typename Tile>
-int joint_hidden(Cpu cpu, const Tile& shared) {
+template <typename State, typename Tile>
+int write_hidden_rows(Cpu cpu, const Tile& shared) {
   const Offset cost = 2LL * shared.joint.width;
   return parallel_for(cpu, shared.hidden.count, cost, [&](Offset begin, Offset end) {
     const Tile tile = shared;
-    for (int row = int(begin); row < end; ++row) {
-      const HiddenInputs inputs = tile.inputs_of(row);
-      for (int octet = 0; octet < tile.octets(); ++octet) tile.write_hidden(inputs, row, octet);
+    for (Offset index = begin; index < end; ++index) {
+      const HiddenRow row = tile.template hidden_row<State>(int(index));
+      for (int octet = 0; octet < tile.octets(); ++octet) {
+        tile.template write_hidden<State>(row, octet);
+      }
     }
   });
+}
+
+template <typename Stored>
+int joint_hidden(Cpu cpu, const JointTile<Stored>& tile) {
+  return tile.has_wide_states() ? write_hidden_rows<RealOf<Stored>>(cpu, tile)
+                                : write_hidden_rows<Stored>(cpu, tile);
 }
 
 template <typename Tile>

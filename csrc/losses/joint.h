@@ -68,10 +68,11 @@ WRNNT_INLINE Octet<Real> operator+(Octet<Real> a, const Octet<Real> b) {
   return a;
 }
 
-// What a row of the hidden layer is made from. `encoder_row` is -1 for padding.
-struct HiddenInputs {
-  int encoder_row;
-  int predictor_row;
+// A row of the hidden layer and what it is made from, worked out once for all its columns.
+struct alignas(16) HiddenRow {
+  const void* encoder;  // null for padding
+  const void* predictor;
+  void* units;
   unsigned dropout_key;
 };
 
@@ -105,10 +106,13 @@ struct JointTile {
     return static_cast<Octet<T>*>(const_cast<void*>(array))[row * octets() + octet];
   }
 
+  // Under autocast, the states may be wider than the tile.
+  WRNNT_INLINE bool has_wide_states() const {
+    return sizeof(Stored) == 2 && joint.states_dtype == WRNNT_FLOAT32;
+  }
+
   WRNNT_INLINE Octet<Real> state_at(const void* states, int row, int octet) const {
-    if (sizeof(Stored) == 2 && joint.states_dtype == WRNNT_FLOAT32) {
-      return octet_at<Real>(states, row, octet);
-    }
+    if (has_wide_states()) return octet_at<Real>(states, row, octet);
     return widen(octet_at<Stored>(states, row, octet));
   }
 
@@ -126,23 +130,31 @@ struct JointTile {
     return unsigned(plan.utterances[n].first_live_cell) + frame * (plan.utterances[n].labels + 1);
   }
 
-  WRNNT_INLINE HiddenInputs inputs_of(int row) const {
+  // `State` is the type of the encoder's and the predictor's elements.
+  template <typename State>
+  WRNNT_INLINE HiddenRow hidden_row(int row) const {
     const Cell cell = locate(plan, cell_of(row));
-    if (!cell.live) return {-1, 0, 0};
-    return {cell.utterance * plan.layout.frames + cell.frame,
-            cell.utterance * plan.layout.positions + cell.position,
-            dropout_key(joint, first_live_cell(cell.utterance, cell.frame) + cell.position)};
+    const int n = cell.utterance;
+    void* units = &octet_at<Stored>(hidden.units, row, 0);
+    if (!cell.live) return {nullptr, nullptr, units, 0};
+    return {&octet_at<State>(joint.encoder, n * plan.layout.frames + cell.frame, 0),
+            &octet_at<State>(joint.predictor, n * plan.layout.positions + cell.position, 0), units,
+            dropout_key(joint, first_live_cell(n, cell.frame) + cell.position)};
   }
 
-  WRNNT_INLINE void write_hidden(const HiddenInputs& inputs, int row, int octet) const {
-    Octet<Real> units = {};
-    if (inputs.encoder_row >= 0) {
-      units = state_at(joint.encoder, inputs.encoder_row, octet) +
-              state_at(joint.predictor, inputs.predictor_row, octet);
-      activate<Stored>(joint.activation, units);
-      drop(joint, inputs.dropout_key, octet, units);
+  template <typename State>
+  WRNNT_INLINE void write_hidden(const HiddenRow& row, unsigned octet) const {
+    Octet<Stored>& out = static_cast<Octet<Stored>*>(row.units)[octet];
+    if (!row.encoder) {
+      out = {};
+      return;
     }
-    octet_at<Stored>(hidden.units, row, octet) = narrow_all<Stored>(units);
+    const Octet<State> encoder = static_cast<const Octet<State>*>(row.encoder)[octet];
+    const Octet<State> predictor = static_cast<const Octet<State>*>(row.predictor)[octet];
+    Octet<Real> units = widen(encoder) + widen(predictor);
+    activate<Stored>(joint.activation, units);
+    drop(joint, row.dropout_key, octet, units);
+    out = narrow_all<Stored>(units);
   }
 
   WRNNT_INLINE TileEnds ends() const {

@@ -15,7 +15,10 @@ using Octet = Packet<Stored, kOctet>;
 
 template <typename Real>
 WRNNT_INLINE Real sigmoid(Real x) {
-  return reciprocal(1 + exponential(lesser(Real(87), -x)));
+#ifndef WRNNT_GPU
+  x = greater(Real(-87), x);  // the CPU's exponential does not overflow to infinity
+#endif
+  return reciprocal(1 + exponential(-x));
 }
 
 // As precise as `Stored` needs. Near 0, where the subtraction cancels, a series takes over.

@@ -8,21 +8,31 @@
 namespace wrnnt {
 
 // A block owns `block_rows` rows, at most one for each thread to locate.
-template <typename Stored>
-WRNNT_INLINE void run(const HiddenKernel<Stored>& kernel) {
-  __shared__ HiddenInputs inputs[kJointThreads];
+template <typename State, typename Stored>
+WRNNT_INLINE void write_hidden_rows(const HiddenKernel<Stored>& kernel, HiddenRow* located) {
   const JointTile<Stored>& tile = kernel.tile;
   const int first = blockIdx.x * int(kernel.block_rows);
   const unsigned rows = lesser(int(kernel.block_rows), tile.hidden.count - first);
-  if (threadIdx.x < rows) inputs[threadIdx.x] = tile.inputs_of(first + threadIdx.x);
+  if (threadIdx.x < rows)
+    located[threadIdx.x] = tile.template hidden_row<State>(first + threadIdx.x);
   __syncthreads();
 
   const unsigned octets = tile.octets();
   const Cursor stride = {kJointThreads / octets, kJointThreads % octets};
   for (Cursor at = {threadIdx.x / octets, threadIdx.x % octets}; at.row < rows;
        at.advance(stride, octets)) {
-    const HiddenInputs own = inputs[at.row];
-    tile.write_hidden(own, first + at.row, at.column);
+    const HiddenRow row = located[at.row];
+    tile.template write_hidden<State>(row, at.column);
+  }
+}
+
+template <typename Stored>
+WRNNT_INLINE void run(const HiddenKernel<Stored>& kernel) {
+  __shared__ HiddenRow located[kJointThreads];
+  if (kernel.tile.has_wide_states()) {
+    write_hidden_rows<RealOf<Stored>>(kernel, located);
+  } else {
+    write_hidden_rows<Stored>(kernel, located);
   }
 }
 

@@ -7,6 +7,7 @@ tile keeps it for the backward pass, and so does no more work than a plain joint
 
 from __future__ import annotations
 
+import operator
 from typing import Callable, NamedTuple, Sequence
 
 import torch
@@ -154,7 +155,7 @@ class JointLoss(Loss):
         fault = length_fault(job.problem.layout, job.options.named(), frames, labels)
         if fault:
             raise ValueError(fault)
-        cells: int = sum(t * (u + 1) for t, u in zip(frames, labels))
+        cells: int = sum(map(operator.mul, frames, labels)) + sum(frames)
         check_size("cells", cells)
         return cells
 
@@ -217,11 +218,11 @@ class JointLoss(Loss):
                 weight_total = add_weight_gradient(
                     weight_total, logits, hidden, inputs[2].shape, real
                 )
-            if needed[3]:
-                bias_total = add_bias_gradient(bias_total, logits, real)
             if states:
                 layer.backward(logits, hidden)
                 joint.scatter(hidden, first, *states)
+            if needed[3]:  # last, so that the longer kernels hide its time on the host
+                bias_total = add_bias_gradient(bias_total, logits, real)
         return [*(states or (None, None)), weight_total, bias_total]
 
     def backward(

@@ -51,7 +51,7 @@ class Windows:
     wheel_tag = "win_amd64"
 
     def __init__(self):
-        _require("wine", "wine wine64")
+        _require("wine", "wine wine64 wine64-preloader")
         prefix = _prefix([], "win-64", "x86_64-pc-windows-msvc", "Lib/site-packages")
         self.env = {
             **_environment(),

@@ -51,7 +51,8 @@ def main() -> None:
     if title not in titles:
         parser.error(f"--table must be one of {titles}")
     rows = [row for row in run["rows"] if row["table"] == title]
-    libraries = list(dict.fromkeys(r["library"] for row in rows for r in row["results"].values()))
+    entered = dict.fromkeys(r["library"] for row in rows for r in row["results"].values())
+    libraries = [library for library in entered if library != "release"]  # which is no peer
 
     size = (1.4 + 2.2 * max(len(rows), 3), 1.1 + 0.3 * len(libraries))
     figure = Figure(figsize=size, layout="constrained")

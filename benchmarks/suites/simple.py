@@ -28,9 +28,8 @@ from suites.pruned import LM_ONLY_SCALE, Inputs, exact_loss, smoothed_arcs
 @dataclass(frozen=True)
 class SimpleCase(Case):
     lm_only_scale: float = 0.0
-    peak: float = (
-        0.0  # Added to one symbol of `am` and another of `lm`. From 104, products underflow.
-    )
+    # Added to one symbol of `am` and another of `lm`. From 104, products underflow.
+    peak: float = 0.0
 
     def inputs(self, device: torch.device) -> Inputs:
         torch.manual_seed(0)

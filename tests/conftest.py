@@ -12,7 +12,7 @@ MARKERS = {
     "gpu": "needs a GPU and a variant that fits it",
     "large": "too slow or too big for an emulator or a sanitizer",
     "slow": "takes more than about half a second",
-    "quick": "given to one case in 8 of each test that is not gpu, large, slow or toolchain",
+    "quick": "given to one case in 20 of each test that is not gpu, large, slow or toolchain",
 }
 NOT_QUICK = {"gpu", "large", "slow", "toolchain"}
 EMULATORS = {"cuda": "--cuda-emulator", "hip": "--hip-emulator"}
@@ -45,7 +45,8 @@ def pytest_configure(config):
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
     short = [x for x in items if NOT_QUICK.isdisjoint(mark.name for mark in x.iter_markers())]
-    for item in _sample(short, 8):
+    short = [x for x in short if not hasattr(x.obj, "hypothesis")]  # each runs dozens of cases
+    for item in _sample(short, 20):
         item.add_marker("quick")
     result = yield  # -m and -k select here
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 from reference import INF, Reference
-from torch.nn.functional import logsigmoid, pad
+from torch.nn.functional import pad
 
 # The documented range: an arc with a lower log-weight counts as absent.
 LOWEST = -1.04e8
@@ -38,11 +38,17 @@ def _log_softmax(logits):
     return logits.masked_fill(masked, 0).log_softmax(-1).masked_fill(masked, -INF)
 
 
+def _log_sigmoid(x):
+    """torch 1.6's own is NaN at infinity."""
+    zero = torch.zeros_like(x)
+    return torch.stack([x.where(x < 0, zero), zero.where(x < 0, -x)]).log_softmax(0)[0]
+
+
 def _hat(logits, blank):
     is_blank = torch.arange(logits.shape[-1], device=logits.device) == blank
     gate = logits[..., blank, None]
-    labels = _log_softmax(logits.masked_fill(is_blank, -INF)) + logsigmoid(-gate)
-    return torch.where(is_blank, logsigmoid(gate), labels)
+    labels = _log_softmax(logits.masked_fill(is_blank, -INF)) + _log_sigmoid(-gate)
+    return torch.where(is_blank, _log_sigmoid(gate), labels)
 
 
 class Lattice:

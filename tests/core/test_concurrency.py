@@ -120,7 +120,7 @@ def test_the_cpu_library_honours_torchs_thread_count(device, count):
 
     with torch_threads(count):
         if count == 1:
-            others_share()  # torch's own threads may still be spinning after making the batch
+            time.sleep(1)  # after making the batch, Intel's OpenMP spins its threads for 0.2 s
             assert all(others_share() < 0.05 for _ in range(10))
         else:
             # On a busy machine a second thread may find the work done, but not every time.

@@ -105,6 +105,7 @@ def assert_within_documented_memory(
 
 
 @on("cpu", "gpu")
+@needs_torch(2, 4, "the profiler's list of allocations")
 @pytest.mark.large
 def test_the_joint_keeps_to_its_memory_in_bfloat16(device):
     assert_within_documented_memory(device, 2, 100, 29, 2048, 16, budget=8 * 2**20)

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from harness import SIZES, both_inputs, needs_torch, step, uneven_weights
+from harness import SIZES, both_inputs, step, uneven_weights
 from lattices import windows_around
 from reference import Reference, assert_same_bits, random_batch
 
@@ -53,7 +53,6 @@ def test_topologies_are_those_of_the_pruned_losses(device, topology):
 
 
 @pytest.mark.parametrize("gate", [-math.inf, -200, 200])
-@needs_torch(1, 13, "the oracle's logsigmoid of infinity")
 def test_hat_with_a_blank_that_is_certain_or_impossible(device, gate):
     batch = random_batch(SIZES, 6)
     batch.scores[:2, 1, 1, 0] = gate

@@ -19,6 +19,9 @@ every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dty
 half_dtypes = pytest.mark.parametrize("dtype", DTYPES[:2], ids=lambda dtype: str(dtype)[6:])
 both_inputs = pytest.mark.parametrize("from_logits", [True, False], ids=["logits", "log_probs"])
 both_layouts = pytest.mark.parametrize("compact", [False, True], ids=["padded", "compact"])
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(getattr(torch, "jit", None), "script"), reason="this torch has no TorchScript"
+)
 
 
 def on(*routes):

@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+from harness import needs_torchscript
 
 from warp_rnnt.compat import nemo, torchaudio
 
@@ -142,5 +143,6 @@ class Model(torch.nn.Module):
 
 
 @every_class
+@needs_torchscript
 def test_a_model_that_holds_a_loss_can_be_scripted(make):
     assert torch.jit.script(Model(make(reduction=None)))(torch.ones(1)).item() == 2

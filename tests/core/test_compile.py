@@ -10,6 +10,7 @@ from harness import (
     both_layouts,
     check_ops,
     needs_torch,
+    needs_torchscript,
     on,
     step,
     uneven_weights,
@@ -113,6 +114,7 @@ def test_the_default_compiler(device):
 @needs_ops
 @pytest.mark.large
 @pytest.mark.filterwarnings("ignore:.*jit.trace.* is deprecated")
+@needs_torchscript
 def test_a_traced_loss_trains(device):
     batch = random_batch(SIZES, 6).to(device)
     traced = torch.jit.trace(warp_rnnt.TransducerLoss(from_logits=True), tuple(batch))

@@ -1,10 +1,12 @@
 """The modules inside other people's models: TorchScript, deferred initialisation and memory."""
 
 import io
+import subprocess
+import sys
 
 import pytest
 import torch
-from harness import needs_torch, on, peak_bytes, require_memory
+from harness import needs_torch, needs_torchscript, on, peak_bytes, require_memory
 from reference import assert_same_bits
 
 import warp_rnnt
@@ -55,6 +57,7 @@ def exported(model):
 
 
 @pytest.mark.parametrize("name", MODULES)
+@needs_torchscript
 def test_a_model_that_holds_a_module_can_be_scripted(name):
     assert exported(Holder(MODULES[name]()))(torch.ones(1)).item() == 2
 
@@ -64,6 +67,7 @@ def test_a_model_that_holds_a_module_can_be_scripted(name):
     "activation", ["tanh", "relu", "sigmoid", "identity", "gelu", "silu", "leaky_relu"]
 )
 @needs_torch(1, 7, "silu")
+@needs_torchscript
 def test_the_joints_logits_can_be_scripted(activation, bias):
     joint = warp_rnnt.TransducerJoint(8, 5, bias, activation=activation, dropout=0.5)
     model = Decoder(joint).eval()
@@ -71,6 +75,26 @@ def test_the_joints_logits_can_be_scripted(activation, bias):
     for shapes in ([(2, 8), (2, 8)], [(2, 3, 8), (2, 4, 8)]):
         states = [torch.randn(shape) for shape in shapes]
         assert_same_bits(scripted(*states), model(*states))
+
+
+WITHOUT_TORCHSCRIPT = """
+import torch
+
+for name in "unused", "export", "script":
+    vars(getattr(torch, "jit", torch)).pop(name, None)
+
+import warp_rnnt
+from warp_rnnt.compat import nemo, torchaudio, warprnnt_pytorch
+
+one = torch.ones(1, dtype=torch.int32)
+print(warp_rnnt.TransducerLoss()(-torch.ones(1, 1, 2, 2), one[None], one, one).item())
+print(*warp_rnnt.TransducerJoint(8, 5).logits(torch.ones(2, 8), torch.ones(2, 8)).shape)
+"""
+
+
+def test_the_modules_work_on_a_torch_without_torchscript():
+    output = subprocess.check_output([sys.executable, "-c", WITHOUT_TORCHSCRIPT], text=True)
+    assert output.splitlines() == ["2.0", "2 5"]
 
 
 @needs_torch(1, 12, "modules on the meta device")

@@ -13,6 +13,7 @@ from torch.nn import functional
 from .._backends.portable.joint import activate
 from .._core.arguments import check_blank, check_reduction
 from .._core.lengths import length_indices
+from .._core.torchscript import always_scripted, never_scripted
 from .._losses import joint
 from .._losses.tdt import as_tdt_durations
 from . import public
@@ -93,7 +94,7 @@ class TransducerJoint(LossModule):
             bound = 1 / math.sqrt(max(self.weight.shape[1], 1))
             torch.nn.init.uniform_(self.bias, -bound, bound)
 
-    @torch.jit.unused
+    @never_scripted
     def forward(
         self,
         encoder: Tensor,
@@ -129,7 +130,7 @@ class TransducerJoint(LossModule):
         network = encoder, predictor, self.weight, self.bias
         return Alignment(*joint.results(network, indices, options, *settings, False))
 
-    @torch.jit.export
+    @always_scripted
     def logits(self, encoder: Tensor, predictor: Tensor) -> Tensor:
         """Plain logits: (N, T, U, V) from (N, T, H) and (N, U, H), or (N, V) from two (N, H)."""
         if encoder.dim() != predictor.dim() or encoder.dim() < 2 or encoder.dim() > 3:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._core.arguments import as_finite, as_integer, as_topology, check_reduction
 from .._core.options import Options
+from .._core.torchscript import never_scripted
 from .._losses.multiblank import as_big_blanks
 from .._losses.plain import check_hat
 from .._losses.tdt import as_tdt_durations
@@ -74,7 +75,7 @@ class TransducerLoss(LossModule):
         self.topology = as_topology("topology", topology)
         self.hat = hat
 
-    @torch.jit.unused
+    @never_scripted
     def forward(
         self,
         log_probs: Tensor,
@@ -122,7 +123,7 @@ class TDTLoss(_JumpLoss):
         self.durations = list(as_tdt_durations(durations))
         self.average_frames, self.zero_infinity, self.check = average_frames, zero_infinity, check
 
-    @torch.jit.unused
+    @never_scripted
     def forward(
         self, logits: Tensor, labels: Tensor, frames_lengths: Tensor, labels_lengths: Tensor
     ) -> Tensor:
@@ -155,7 +156,7 @@ class MultiblankLoss(_JumpLoss):
         self.big_blanks = as_big_blanks(big_blanks)
         self.average_frames, self.zero_infinity, self.check = average_frames, zero_infinity, check
 
-    @torch.jit.unused
+    @never_scripted
     def forward(
         self, logits: Tensor, labels: Tensor, frames_lengths: Tensor, labels_lengths: Tensor
     ) -> Tensor:

@@ -29,6 +29,7 @@ from .._core.arguments import (
     reduce_costs,
 )
 from .._core.options import Options
+from .._core.torchscript import never_scripted
 from .._losses import multiblank, plain, tdt
 
 __all__ = ["MultiblankRNNTLossNumba", "RNNTLossNumba", "TDTLossNumba", "patch"]
@@ -50,7 +51,7 @@ class _Loss(torch.nn.Module):
     ) -> Tensor:
         return plain.costs(acts, *indices, options)
 
-    @torch.jit.unused
+    @never_scripted
     def forward(self, acts: Tensor, labels: Tensor, act_lens: Tensor, label_lens: Tensor) -> Tensor:
         options = Options(
             blank=as_integer("blank", self.blank),

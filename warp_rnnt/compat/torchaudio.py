@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._core.arguments import as_clamp, as_integer, check_floats, check_reduction, reduce_costs
 from .._core.options import Options
+from .._core.torchscript import never_scripted
 from .._losses import plain
 
 __all__ = ["RNNTLoss", "rnnt_loss"]
@@ -71,7 +72,7 @@ class RNNTLoss(torch.nn.Module):
         self.blank, self.clamp = blank, clamp
         self.reduction, self.fused_log_softmax = reduction, fused_log_softmax
 
-    @torch.jit.unused
+    @never_scripted
     def forward(
         self, logits: Tensor, targets: Tensor, logit_lengths: Tensor, target_lengths: Tensor
     ) -> Tensor:

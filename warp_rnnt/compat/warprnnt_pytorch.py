@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._core.arguments import as_finite, as_integer, check_reduction, reduce_costs
 from .._core.options import Options
+from .._core.torchscript import never_scripted
 from .._losses import plain
 
 __all__ = ["RNNTLoss", "rnnt_loss"]
@@ -51,7 +52,7 @@ class RNNTLoss(torch.nn.Module):
         super().__init__()
         self.blank, self.reduction, self.fastemit_lambda = blank, reduction, fastemit_lambda
 
-    @torch.jit.unused
+    @never_scripted
     def forward(self, acts: Tensor, labels: Tensor, act_lens: Tensor, label_lens: Tensor) -> Tensor:
         options = self.blank, self.reduction, self.fastemit_lambda
         return rnnt_loss(acts, labels, act_lens, label_lens, *options)

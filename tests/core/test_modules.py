@@ -92,6 +92,7 @@ print(*warp_rnnt.TransducerJoint(8, 5).logits(torch.ones(2, 8), torch.ones(2, 8)
 """
 
 
+@pytest.mark.large
 def test_the_modules_work_on_a_torch_without_torchscript():
     output = subprocess.check_output([sys.executable, "-c", WITHOUT_TORCHSCRIPT], text=True)
     assert output.splitlines() == ["2.0", "2 5"]

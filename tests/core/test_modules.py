@@ -95,7 +95,10 @@ print(*warp_rnnt.TransducerJoint(8, 5).logits(torch.ones(2, 8), torch.ones(2, 8)
 @pytest.mark.large
 def test_the_modules_work_on_a_torch_without_torchscript():
     output = subprocess.check_output([sys.executable, "-c", WITHOUT_TORCHSCRIPT], text=True)
-    assert output.splitlines() == ["2.0", "2 5"]
+    cost, *shape = map(float, output.split())
+    one = torch.ones(1, dtype=torch.int32)
+    assert cost == warp_rnnt.TransducerLoss()(-torch.ones(1, 1, 2, 2), one[None], one, one).item()
+    assert shape == [2, 5]
 
 
 @needs_torch(1, 12, "modules on the meta device")

@@ -5,7 +5,6 @@ import random
 
 import pytest
 import torch
-from harness import needs_torchscript
 
 from warp_rnnt.compat import nemo, torchaudio
 
@@ -131,18 +130,3 @@ def test_bad_options_are_named(make, words):
 def test_a_pickled_loss_computes(make):
     loss = make(fastemit_lambda=0.5, clamp=0.1)
     assert_close(step(pickle.loads(pickle.dumps(loss)), batch("cpu")), step(loss, batch("cpu")))
-
-
-class Model(torch.nn.Module):
-    def __init__(self, loss):
-        super().__init__()
-        self.loss = loss
-
-    def forward(self, features):
-        return features + 1
-
-
-@every_class
-@needs_torchscript
-def test_a_model_that_holds_a_loss_can_be_scripted(make):
-    assert torch.jit.script(Model(make(reduction=None)))(torch.ones(1)).item() == 2

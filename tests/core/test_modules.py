@@ -26,6 +26,9 @@ MODULES = {
     "nemo": lambda: compat("nemo").RNNTLossNumba(),
     "nemo_tdt": lambda: compat("nemo").TDTLossNumba(4, [0, 1]),
     "nemo_multiblank": lambda: compat("nemo").MultiblankRNNTLossNumba(4, [2]),
+    "nemo_none": lambda: compat("nemo").RNNTLossNumba(5, reduction=None),
+    "nemo_tdt_none": lambda: compat("nemo").TDTLossNumba(2, [0, 1, 2], reduction=None),
+    "nemo_big_none": lambda: compat("nemo").MultiblankRNNTLossNumba(5, [2, 3], reduction=None),
 }
 
 
@@ -133,7 +136,7 @@ def assert_within_documented_memory(
 
 
 @on("cpu", "gpu")
-@needs_torch(2, 4, "the profiler's list of allocations")
+@needs_torch(1, 13, "random bfloat16 on the CPU")
 @pytest.mark.large
 def test_the_joint_keeps_to_its_memory_in_bfloat16(device):
     assert_within_documented_memory(device, 2, 100, 29, 2048, 16, budget=8 * 2**20)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import importlib.metadata
 import os
@@ -28,6 +29,10 @@ PEERS = [library for library in MODULES if library not in (OURS, RELEASE)]
 
 # (scores, labels, frames_lengths, labels_lengths) -> (N,) costs, with blank 0.
 Loss = Callable[..., torch.Tensor]
+
+
+# A step must not pay for the import system, which takes as long as a launch.
+imported = functools.lru_cache(maxsize=None)(importlib.import_module)
 
 
 def load(library: str, settings: Settings) -> str:
@@ -63,7 +68,7 @@ def _expose_old_warp_rnnt(folder: str | None) -> None:
 
 
 def ours(scores: torch.Tensor, *targets: torch.Tensor, **options: Any) -> Any:
-    return importlib.import_module("warp_rnnt").rnnt_loss(scores, *targets, **options)
+    return imported("warp_rnnt").rnnt_loss(scores, *targets, **options)
 
 
 class _Nothing(torch.autograd.Function):
@@ -87,11 +92,11 @@ def nothing(scores: torch.Tensor, *targets: torch.Tensor) -> Any:
 
 def old(scores: torch.Tensor, *targets: torch.Tensor, from_logits: bool, **options: Any) -> Any:
     log_probs = scores.log_softmax(-1, dtype=torch.float32) if from_logits else scores.float()
-    return importlib.import_module("warp_rnnt").rnnt_loss(log_probs, *targets, **options)
+    return imported("warp_rnnt").rnnt_loss(log_probs, *targets, **options)
 
 
 def torchaudio(logits: torch.Tensor, *targets: torch.Tensor) -> Any:
-    loss = importlib.import_module("torchaudio.functional").rnnt_loss
+    loss = imported("torchaudio.functional").rnnt_loss
     return loss(logits.float(), *targets, blank=0, reduction="none")
 
 
@@ -100,10 +105,10 @@ def fast_rnnt(
 ) -> Any:
     zeros = torch.zeros_like(frames)
     boundary = torch.stack([zeros, zeros, counts, frames], 1).long()
-    loss = importlib.import_module("fast_rnnt").rnnt_loss
+    loss = imported("fast_rnnt").rnnt_loss
     return loss(logits.float(), labels.long(), 0, boundary, reduction="none")
 
 
 def numba(logits: torch.Tensor, *targets: torch.Tensor) -> Any:
-    loss = importlib.import_module("warprnnt_numba.rnnt_loss.rnnt_pytorch").rnnt_loss
+    loss = imported("warprnnt_numba.rnnt_loss.rnnt_pytorch").rnnt_loss
     return loss(logits.float(), *targets, reduction="none")

@@ -3,4 +3,4 @@
 __version__ = "1.1.0"
 
 # Equal to WRNNT_ABI_VERSION in csrc/abi/warp_rnnt.h.
-ABI_VERSION = 2
+ABI_VERSION = 3

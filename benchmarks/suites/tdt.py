@@ -5,7 +5,6 @@ As in NeMo, the blank is the last token, and the big blanks come just before it.
 
 from __future__ import annotations
 
-import importlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,11 +62,11 @@ class JumpCase(LossCase):
 
 def _tdt(logits: Tensor, *targets: Tensor, pair: bool = False) -> Any:
     scores = (logits[..., : -len(DURATIONS)], logits[..., -len(DURATIONS) :]) if pair else logits
-    return importlib.import_module("warp_rnnt").tdt_loss(scores, *targets, **_tdt_options(logits))
+    return libraries.imported("warp_rnnt").tdt_loss(scores, *targets, **_tdt_options(logits))
 
 
 def _multiblank(logits: Tensor, *targets: Tensor) -> Any:
-    loss = importlib.import_module("warp_rnnt").multiblank_loss
+    loss = libraries.imported("warp_rnnt").multiblank_loss
     return loss(logits, *targets, **_multiblank_options(logits))
 
 
@@ -76,17 +75,17 @@ def _plain(logits: Tensor, *targets: Tensor) -> Any:
 
 
 def _nemo_tdt(logits: Tensor, *targets: Tensor) -> Any:
-    nemo = importlib.import_module(libraries.MODULES["nemo"])
+    nemo = libraries.imported(libraries.MODULES["nemo"])
     return nemo.TDTLossNumba(reduction="none", **_tdt_options(logits))(logits, *targets)
 
 
 def _nemo_multiblank(logits: Tensor, *targets: Tensor) -> Any:
-    loss = importlib.import_module(libraries.MODULES["nemo"]).MultiblankRNNTLossNumba
+    loss = libraries.imported(libraries.MODULES["nemo"]).MultiblankRNNTLossNumba
     return loss(logits.shape[-1] - 1, list(BIG_BLANKS), "none", sigma=SIGMA)(logits, *targets)
 
 
 def _transformers(logits: Tensor, *targets: Tensor) -> Any:
-    loss = importlib.import_module(libraries.MODULES["transformers"]).tdt_loss
+    loss = libraries.imported(libraries.MODULES["transformers"]).tdt_loss
     blank = _tdt_options(logits)["blank"]
     pair = logits[..., : blank + 1], logits[..., blank + 1 :]
     return loss(*pair, *targets, blank, list(DURATIONS), sigma=SIGMA, reduction="none")

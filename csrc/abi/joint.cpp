@@ -18,11 +18,25 @@ int wrnnt_select_occupied(const wrnnt_call* call, int* selected) {
   });
 }
 
+int wrnnt_list_selected(const wrnnt_call* call, const int* ranks, int* cells) {
+  return on_device(call, [&](auto device) {
+    return run(device, plan_of(*call).cells, 2, ListSelected{ranks, cells});
+  });
+}
+
+int wrnnt_copy_matrices(const wrnnt_call* call, const wrnnt_copy* first, const wrnnt_copy* second) {
+  return with_dtype(call, [&](auto device, auto stored) {
+    const CopyMatrices<RealOf<decltype(stored)>> job = {*first, second ? *second : wrnnt_copy{}};
+    return run(device, Offset(job.first.rows) + job.second.rows, 2LL * first->columns, job);
+  });
+}
+
 int wrnnt_joint_hidden(const wrnnt_call* call, const wrnnt_joint* joint,
                        const wrnnt_hidden* hidden) {
   return with_dtype(call, [&](auto device, auto stored) {
     using Tile = JointTile<decltype(stored)>;
-    return joint_hidden(device, Tile{plan_of(*call), *joint, *hidden, nullptr, nullptr});
+    return joint_hidden(device, Tile{plan_of(*call), *joint, *hidden, nullptr, nullptr,
+                                     RealOf<decltype(stored)>(joint->keep_scale)});
   });
 }
 
@@ -32,7 +46,8 @@ int wrnnt_joint_scatter(const wrnnt_call* call, const wrnnt_joint* joint,
   if (hidden->count == 0) return WRNNT_OK;
   return with_dtype(call, [&](auto device, auto stored) {
     using Tile = JointTile<decltype(stored)>;
-    return joint_scatter(
-        device, Tile{plan_of(*call), *joint, *hidden, encoder_gradient, predictor_gradient});
+    return joint_scatter(device,
+                         Tile{plan_of(*call), *joint, *hidden, encoder_gradient, predictor_gradient,
+                              RealOf<decltype(stored)>(joint->keep_scale)});
   });
 }

@@ -1,4 +1,4 @@
-// The entry points for rows of scores: stages 1 and 3.
+// The entry points for rows of scores: stages 1 and 3, and a whole forward pass.
 #include "cpu/rows.h"
 
 #include "abi/dispatch.h"
@@ -20,6 +20,13 @@ int wrnnt_rows_to_arcs(const wrnnt_call* call, const wrnnt_rows* rows) {
     if (!has_regions(batch)) return WRNNT_OK;
     return run(device, batch.slots, 40, PlaceArcs<Real, RowArcs>{batch, {}});
   });
+}
+
+int wrnnt_rows_forward(const wrnnt_call* call, const wrnnt_indices* indices, const wrnnt_rows* rows,
+                       int* faults, void* costs) {
+  WRNNT_TRY(wrnnt_prepare(call, indices, faults));
+  WRNNT_TRY(wrnnt_rows_to_arcs(call, rows));
+  return wrnnt_sweep(call, costs);
 }
 
 int wrnnt_rows_gradient(const wrnnt_call* call, const wrnnt_rows* rows,

@@ -15,7 +15,7 @@
 #ifndef WARP_RNNT_H_
 #define WARP_RNNT_H_
 
-#define WRNNT_ABI_VERSION 2
+#define WRNNT_ABI_VERSION 3
 #define WRNNT_MAX_JUMPS 64
 
 // Other statuses are the launcher's and the GPU driver's.
@@ -198,7 +198,7 @@ typedef struct wrnnt_joint {
   const void* predictor;  // (utterances, positions, width)
   const long long* seed;  // null without dropout
   double keep_scale;
-  int drop_below;  // a unit is dropped if its 16 random bits are below this
+  int drop_below;  // from 1 to 65,536: a unit is dropped if its 16 random bits are below this
   int activation;
   int width;         // a multiple of 8
   int states_dtype;  // of encoder and predictor: that of the scores, or of a Real
@@ -206,13 +206,31 @@ typedef struct wrnnt_joint {
 
 // A tile of the hidden layer: `count` of the selected cells, from the `first` of them on.
 typedef struct wrnnt_hidden {
-  void* units;       // (count, width), in the scores' dtype
+  void* units;       // (count, columns), in the scores' dtype
   const int* cells;  // all selected cells, ascending; null if every cell is selected
   const int* ranks;  // for each cell, and one past the last: how many before it are selected.
                      // Null with `cells`, and read only by wrnnt_joint_scatter.
   int first;
   int count;
+  int columns;  // a multiple of 8. Any past the width hold ones, whose product sums a bias's
+                // gradient.
+  int is_only;  // whether its pass has no other tile
 } wrnnt_hidden;
+
+// Fills a (rows, columns) target from the top of a source, from `first_column` on.
+typedef struct wrnnt_copy {
+  const void* source;
+  void* target;
+  double fill;       // for elements that the source lacks
+  int source_dtype;  // has the same Real as the scores', and so has `dtype`
+  int source_rows;
+  int source_columns;
+  int first_column;
+  int dtype;
+  int rows;
+  int columns;
+  int adds;  // to what the target holds
+} wrnnt_copy;
 
 #if defined(_WIN32)
 #define WRNNT_API extern "C" __declspec(dllexport)
@@ -247,6 +265,10 @@ WRNNT_API int wrnnt_sweep(const wrnnt_call* call, void* costs);
 // the start, a label arc goes before a blank arc, and a shorter duration before a longer one.
 WRNNT_API int wrnnt_best_path(const wrnnt_call* call, const wrnnt_path* path);
 
+// wrnnt_prepare, wrnnt_rows_to_arcs on all rows, and wrnnt_sweep.
+WRNNT_API int wrnnt_rows_forward(const wrnnt_call* call, const wrnnt_indices* indices,
+                                 const wrnnt_rows* rows, int* faults, void* costs);
+
 // Stage 3 writes every element. `gradient` is shaped like the scores, is 16-byte aligned, and may
 // be the scores themselves. `durations_gradient` is null if `rows->durations` is; the scores of
 // durations are never read here.
@@ -269,11 +291,17 @@ WRNNT_API int wrnnt_occupancies(const wrnnt_call* call, const wrnnt_incoming* in
 WRNNT_API int wrnnt_select_reachable(const wrnnt_call* call, int* selected);
 // After the sweep: the cells whose gradient is not negligible.
 WRNNT_API int wrnnt_select_occupied(const wrnnt_call* call, int* selected);
+// Lists the selected cells, given their ranks as in wrnnt_hidden.
+WRNNT_API int wrnnt_list_selected(const wrnnt_call* call, const int* ranks, int* cells);
+// `second` may be null.
+WRNNT_API int wrnnt_copy_matrices(const wrnnt_call* call, const wrnnt_copy* first,
+                                  const wrnnt_copy* second);
 // units = dropout(activation(encoder + predictor)), and 0 in padding. The mask depends on the seed,
 // the column, and the cell's index in the COMPACT layout.
 WRNNT_API int wrnnt_joint_hidden(const wrnnt_call* call, const wrnnt_joint* joint,
                                  const wrnnt_hidden* hidden);
-// Takes the units' gradient in `units`, which it overwrites, and adds to the two arrays of Reals.
+// Takes the units' gradient in `units`, which it overwrites. The first tile fills the two arrays,
+// and later ones add to them. They are Reals, or in the states' dtype if the tile is the only one.
 WRNNT_API int wrnnt_joint_scatter(const wrnnt_call* call, const wrnnt_joint* joint,
                                   const wrnnt_hidden* hidden, void* encoder_gradient,
                                   void* predictor_gradient);

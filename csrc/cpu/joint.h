@@ -6,18 +6,6 @@
 
 namespace wrnnt {
 
-// Calls visit(tile, row, octet) for every octet of some states, which share the tile's rows.
-template <typename Tile, typename Visit>
-int for_each_octet(Cpu cpu, const Tile& shared, StateRows rows, Visit visit) {
-  const Offset cost = Offset(shared.hidden.count) * shared.joint.width / rows.count;
-  return parallel_for(cpu, rows.count, cost, [&](Offset begin, Offset end) {
-    const Tile tile = shared;  // a copy that no store can alias
-    for (int row = rows.first + int(begin); row < rows.first + end; ++row) {
-      for (int octet = 0; octet < tile.octets(); ++octet) visit(tile, row, octet);
-    }
-  });
-}
-
 template <typename State, typename Tile>
 int write_hidden_rows(Cpu cpu, const Tile& shared) {
   const Offset cost = 2LL * shared.joint.width;
@@ -28,6 +16,7 @@ int write_hidden_rows(Cpu cpu, const Tile& shared) {
       for (int octet = 0; octet < tile.octets(); ++octet) {
         tile.template write_hidden<State>(row, octet);
       }
+      tile.write_ones(int(index));
     }
   });
 }
@@ -38,16 +27,75 @@ int joint_hidden(Cpu cpu, const JointTile<Stored>& tile) {
                                 : write_hidden_rows<Stored>(cpu, tile);
 }
 
-template <typename Tile>
-int joint_scatter(Cpu cpu, const Tile& shared) {
-  const TileEnds ends = shared.ends();
-  const int status =
-      for_each_octet(cpu, shared, shared.encoder_rows(ends),
-                     [](const Tile& tile, int row, int octet) { tile.scatter_frame(row, octet); });
+constexpr int kSummedOctets = 32;  // whose sums stay in the nearest cache
+
+// Calls visit(tile, row, begin, count) on slices of the octets of some states' rows.
+template <typename Tile, typename Visit>
+int for_each_slice(Cpu cpu, const Tile& shared, StateRows rows, Visit visit) {
+  const Offset cost = Offset(shared.hidden.count) * shared.joint.width / rows.count;
+  return parallel_for(cpu, rows.count, cost, [&](Offset begin, Offset end) {
+    const Tile tile = shared;  // a copy that no store can alias
+    for (int row = rows.first + int(begin); row < rows.first + end; ++row) {
+      for (int octet = 0; octet < tile.octets(); octet += kSummedOctets) {
+        visit(tile, row, octet, lesser(kSummedOctets, tile.octets() - octet));
+      }
+    }
+  });
+}
+
+// Takes a frame's rows back through dropout and the activation, in place, and sums them.
+template <typename State, typename Stored>
+void scatter_frame(const JointTile<Stored>& tile, int encoder_row, int begin, int count) {
+  const FrameRows frame = tile.frame_rows(encoder_row);
+  if (frame.begin >= frame.end && tile.hidden.first > 0) return;
+  Octet<RealOf<Stored>> encoder[kSummedOctets], sums[kSummedOctets];
+  for (int k = 0; k < count; ++k) {
+    encoder[k] = widen(tile.template octet_at<State>(tile.joint.encoder, encoder_row, begin + k));
+    sums[k] = {};
+  }
+  for (int row = frame.begin; row < frame.end; ++row) {
+    const int position = tile.cell_of(row) - frame.cell;
+    const unsigned key = dropout_key(tile.joint, frame.live_cell + position);
+    const Octet<State>* predictor =
+        &tile.template octet_at<State>(tile.joint.predictor, frame.predictor_row + position, begin);
+    Octet<Stored>* units = tile.units_of(row) + begin;
+    for (int k = 0; k < count; ++k) {
+      const auto gradient =
+          tile.input_gradient(encoder[k] + widen(predictor[k]), units[k], key, begin + k);
+      units[k] = narrow_all<Stored>(gradient);
+      sums[k] = sums[k] + gradient;
+    }
+  }
+  for (int k = 0; k < count; ++k)
+    tile.store_sum(tile.encoder_gradient, encoder_row, begin + k, sums[k]);
+}
+
+// After scatter_frame.
+template <typename Stored>
+void scatter_position(const JointTile<Stored>& tile, PositionCells cells, int begin, int count) {
+  if (cells.begin >= cells.end && tile.hidden.first > 0) return;
+  Octet<RealOf<Stored>> sums[kSummedOctets];
+  for (int k = 0; k < count; ++k) sums[k] = {};
+  for (int frame = cells.begin; frame < cells.end; ++frame) {
+    const int row = tile.row_at(cells, frame);
+    if (row < 0) continue;
+    for (int k = 0; k < count; ++k) sums[k] = sums[k] + widen(tile.units_of(row)[begin + k]);
+  }
+  for (int k = 0; k < count; ++k)
+    tile.store_sum(tile.predictor_gradient, cells.predictor_row, begin + k, sums[k]);
+}
+
+template <typename Stored>
+int joint_scatter(Cpu cpu, const JointTile<Stored>& shared) {
+  const auto frames = shared.has_wide_states() ? scatter_frame<RealOf<Stored>, Stored>
+                                               : scatter_frame<Stored, Stored>;
+  const int status = for_each_slice(cpu, shared, shared.encoder_rows(), frames);
   if (status != WRNNT_OK) return status;
-  return for_each_octet(
-      cpu, shared, shared.predictor_rows(ends),
-      [&](const Tile& tile, int row, int octet) { tile.scatter_position(ends, row, octet); });
+  const TileEnds ends = shared.ends();
+  return for_each_slice(cpu, shared, shared.predictor_rows(ends),
+                        [&](const JointTile<Stored>& tile, int row, int begin, int count) {
+                          scatter_position(tile, tile.position_cells(ends, row), begin, count);
+                        });
 }
 
 }  // namespace wrnnt

@@ -2,51 +2,10 @@
 // No two items write to one place, so sums have a fixed order and need no atomics.
 #pragma once
 
-#include "lattice/jumps.h"
-#include "losses/rows.h"
+#include "lattice/layout.h"
 #include "numeric/activation.h"
 
 namespace wrnnt {
-
-// An item is a cell. One that no path can reach gets no arcs, and needs no logits.
-template <typename Real>
-struct SelectReachable {
-  enum { kTeam = kOneThread };
-  Batch<Real> batch;
-  int* selected;
-
-  template <typename Team>
-  WRNNT_INLINE void operator()(Offset item, Team) const {
-    const Cell cell = locate(batch, int(item));
-    selected[item] = cell.live;
-    if (!cell.live) return;
-    const Utterance& utterance = batch.utterances[cell.utterance];
-    const Window* next = batch.windows + utterance.first_label + cell.position;
-    const bool early = cell.position > 0 && cell.frame < next[-1].first;
-    const bool late = cell.position < utterance.labels && cell.frame > next->last;
-    if (!early && !late) return;
-    selected[item] = 0;
-    const int slot = slot_of(batch, cell);
-    batch.arcs[slot] = no_arcs<Real>();
-    for (int j = 0; j < batch.jump_count; ++j) jump_weight(batch, j, slot) = absent<Real>();
-  }
-};
-
-// An item is a cell.
-template <typename Real>
-struct SelectOccupied {
-  enum { kTeam = kOneThread };
-  Batch<Real> batch;
-  int* selected;
-
-  template <typename Team>
-  WRNNT_INLINE void operator()(Offset item, Team) const {
-    const Cell cell = locate(batch, int(item));
-    const int n = cell.utterance;
-    selected[item] = cell.live && (gradient_is_nan(batch.utterances[n]) ||
-                                   !is_negligible(batch, n, score_occupancy(batch, cell)));
-  }
-};
 
 template <typename Stored>
 WRNNT_INLINE Octet<RealOf<Stored>> widen(const Octet<Stored> stored) {
@@ -88,6 +47,26 @@ struct TileEnds {
   Cell last;
 };
 
+// A row of the encoder, and the tile's rows that have its frame.
+struct FrameRows {
+  int encoder_row;
+  int begin;
+  int end;
+  // Of its position 0.
+  int predictor_row;
+  int cell;
+  unsigned live_cell;
+};
+
+// A row of the predictor, and the frames that may have its position in the tile.
+struct PositionCells {
+  int predictor_row;
+  int begin;
+  int end;
+  int cell;  // of frame 0
+  int pitch;
+};
+
 // One tile of the hidden layer.
 template <typename Stored>
 struct JointTile {
@@ -97,23 +76,27 @@ struct JointTile {
   wrnnt_hidden hidden;
   void* encoder_gradient;
   void* predictor_gradient;
+  Real keep_scale;  // the joint's, converted once
 
   WRNNT_INLINE int octets() const { return joint.width / kOctet; }
 
+  // Unsigned factors make this one instruction on a GPU.
+  WRNNT_INLINE Offset octets_in(unsigned rows) const { return Offset(rows) * unsigned(octets()); }
+
   // Eight columns of a row, in an array as wide as the joint.
   template <typename T>
-  WRNNT_INLINE Octet<T>& octet_at(const void* array, Offset row, int octet) const {
-    return static_cast<Octet<T>*>(const_cast<void*>(array))[row * octets() + octet];
+  WRNNT_INLINE Octet<T>& octet_at(const void* array, int row, int octet) const {
+    return static_cast<Octet<T>*>(const_cast<void*>(array))[octets_in(row) + octet];
+  }
+
+  WRNNT_INLINE Octet<Stored>* units_of(unsigned row) const {
+    const unsigned pitch = hidden.columns / kOctet;
+    return static_cast<Octet<Stored>*>(hidden.units) + Offset(row) * pitch;
   }
 
   // Under autocast, the states may be wider than the tile.
   WRNNT_INLINE bool has_wide_states() const {
     return sizeof(Stored) == 2 && joint.states_dtype == WRNNT_FLOAT32;
-  }
-
-  WRNNT_INLINE Octet<Real> state_at(const void* states, int row, int octet) const {
-    if (has_wide_states()) return octet_at<Real>(states, row, octet);
-    return widen(octet_at<Stored>(states, row, octet));
   }
 
   WRNNT_INLINE int cell_of(int row) const {
@@ -135,7 +118,7 @@ struct JointTile {
   WRNNT_INLINE HiddenRow hidden_row(int row) const {
     const Cell cell = locate(plan, cell_of(row));
     const int n = cell.utterance;
-    void* units = &octet_at<Stored>(hidden.units, row, 0);
+    void* units = units_of(row);
     if (!cell.live) return {nullptr, nullptr, units, 0};
     return {&octet_at<State>(joint.encoder, n * plan.layout.frames + cell.frame, 0),
             &octet_at<State>(joint.predictor, n * plan.layout.positions + cell.position, 0), units,
@@ -153,100 +136,84 @@ struct JointTile {
     const Octet<State> predictor = static_cast<const Octet<State>*>(row.predictor)[octet];
     Octet<Real> units = widen(encoder) + widen(predictor);
     activate<Stored>(joint.activation, units);
-    drop(joint, row.dropout_key, octet, units);
+    drop(joint, keep_scale, row.dropout_key, octet, units);
     out = narrow_all<Stored>(units);
+  }
+
+  WRNNT_INLINE void write_ones(int row) const {
+    Octet<Stored> ones;
+    WRNNT_EACH_COLUMN(i) ones.at[i] = narrow<Stored>(1);
+    for (int octet = octets(); octet < hidden.columns / kOctet; ++octet)
+      units_of(row)[octet] = ones;
   }
 
   WRNNT_INLINE TileEnds ends() const {
     return {locate(plan, cell_of(0)), locate(plan, cell_of(hidden.count - 1))};
   }
 
-  WRNNT_INLINE StateRows encoder_rows(const TileEnds& ends) const {
-    const int first = ends.first.utterance * plan.layout.frames + ends.first.frame;
-    return {first, ends.last.utterance * plan.layout.frames + ends.last.frame + 1 - first};
+  // The first tile writes every row of the gradients, and later ones add to those that they touch.
+  WRNNT_INLINE StateRows encoder_rows() const {
+    if (hidden.first == 0) return {0, plan.layout.utterances * plan.layout.frames};
+    const TileEnds cells = ends();
+    const int first = cells.first.utterance * plan.layout.frames + cells.first.frame;
+    return {first, cells.last.utterance * plan.layout.frames + cells.last.frame + 1 - first};
   }
 
   WRNNT_INLINE StateRows predictor_rows(const TileEnds& ends) const {
+    if (hidden.first == 0) return {0, plan.layout.utterances * plan.layout.positions};
     return {ends.first.utterance * plan.layout.positions,
             (ends.last.utterance + 1 - ends.first.utterance) * plan.layout.positions};
   }
 
-  // Takes one frame's rows back through dropout and the activation, in place, and adds them to the
-  // encoder's gradient.
-  WRNNT_INLINE void scatter_frame(int encoder_row, int octet) const {
-    constexpr int kAhead = sizeof(Stored) == 2 ? 2 : 1;  // rows that are loaded together
-    const int n = encoder_row / plan.layout.frames, frame = encoder_row % plan.layout.frames;
+  WRNNT_INLINE FrameRows frame_rows(int encoder_row) const {
+    const int n = unsigned(encoder_row) / plan.layout.frames;
+    const int frame = encoder_row - n * plan.layout.frames;
     const Utterance& utterance = plan.utterances[n];
-    if (frame >= utterance.frames) return;
-    const int first_cell = utterance.first_cell + frame * frame_pitch(plan, utterance);
-    const int begin = greater(row_of(first_cell), 0);
-    const int end = lesser(row_of(first_cell + utterance.labels + 1), hidden.count);
-    if (begin >= end) return;
-
-    const unsigned first_live = first_live_cell(n, frame);
-    const Octet<Real> encoder = state_at(joint.encoder, encoder_row, octet);
-    Octet<Real> sum = {};
-    for (int first = begin; first < end; first += kAhead) {
-      int positions[kAhead];
-      Octet<Stored> incoming[kAhead];
-      Octet<Real> inputs[kAhead];
-      WRNNT_UNROLL
-      for (int k = 0; k < kAhead; ++k) {
-        const int row = lesser(first + k, end - 1);
-        positions[k] = cell_of(row) - first_cell;
-        incoming[k] = octet_at<Stored>(hidden.units, row, octet);
-      }
-      WRNNT_UNROLL
-      for (int k = 0; k < kAhead; ++k) {
-        const int predictor_row = n * plan.layout.positions + positions[k];
-        inputs[k] = encoder + state_at(joint.predictor, predictor_row, octet);
-      }
-      WRNNT_UNROLL
-      for (int k = 0; k < kAhead; ++k) {
-        if (first + k >= end) break;
-        Octet<Real> gradient = widen(incoming[k]);
-        drop(joint, dropout_key(joint, first_live + positions[k]), octet, gradient);
-        apply_slope<Stored>(joint.activation, inputs[k], gradient);
-        octet_at<Stored>(hidden.units, first + k, octet) = narrow_all<Stored>(gradient);
-        sum = sum + gradient;
-      }
-    }
-    Octet<Real>& total = octet_at<Real>(encoder_gradient, encoder_row, octet);
-    total = total + sum;
+    if (frame >= utterance.frames) return {encoder_row, 0, 0, 0, 0, 0};
+    const int cell = utterance.first_cell + frame * frame_pitch(plan, utterance);
+    return {encoder_row,
+            greater(row_of(cell), 0),
+            lesser(row_of(cell + utterance.labels + 1), hidden.count),
+            n * plan.layout.positions,
+            cell,
+            first_live_cell(n, frame)};
   }
 
-  // After scatter_frame: adds the rows of one label position to the predictor's gradient.
-  WRNNT_INLINE void scatter_position(const TileEnds& ends, int predictor_row, int octet) const {
-    constexpr int kAhead = 16 / sizeof(Stored);
-    const int n = predictor_row / plan.layout.positions;
-    const int position = predictor_row % plan.layout.positions;
+  WRNNT_INLINE PositionCells position_cells(const TileEnds& ends, int predictor_row) const {
+    const int n = unsigned(predictor_row) / plan.layout.positions;
+    const int position = predictor_row - n * plan.layout.positions;
     const Utterance& utterance = plan.utterances[n];
-    if (position > utterance.labels) return;
-    const int begin = n == ends.first.utterance ? ends.first.frame : 0;
-    const int end =
-        n == ends.last.utterance ? lesser(ends.last.frame + 1, utterance.frames) : utterance.frames;
-    const int first_cell = utterance.first_cell + position, pitch = frame_pitch(plan, utterance);
+    if (position > utterance.labels || n < ends.first.utterance || n > ends.last.utterance)
+      return {predictor_row, 0, 0, 0, 0};
+    const int frames = utterance.frames;
+    return {predictor_row, n == ends.first.utterance ? ends.first.frame : 0,
+            n == ends.last.utterance ? lesser(ends.last.frame + 1, frames) : frames,
+            utterance.first_cell + position, frame_pitch(plan, utterance)};
+  }
 
-    Octet<Real> sum = {};
-    for (int first = begin; first < end; first += kAhead) {
-      int rows[kAhead];
-      WRNNT_UNROLL
-      for (int k = 0; k < kAhead; ++k) {
-        const int cell = first_cell + lesser(first + k, end - 1) * pitch;
-        const int row = row_of(cell), next = row_of(cell + 1);
-        rows[k] = first + k < end && next > row ? row : -1;
-      }
-      Octet<Stored> loaded[kAhead] = {};
-      WRNNT_UNROLL
-      for (int k = 0; k < kAhead; ++k) {
-        if (within(rows[k], hidden.count))
-          loaded[k] = octet_at<Stored>(hidden.units, rows[k], octet);
-      }
-      WRNNT_UNROLL
-      for (int k = 0; k < kAhead; ++k) sum = sum + widen(loaded[k]);
+  // The tile's row of that position in a frame, or -1.
+  WRNNT_INLINE int row_at(const PositionCells& cells, int frame) const {
+    if (frame >= cells.end) return -1;
+    const int cell = cells.cell + frame * cells.pitch, row = row_of(cell);
+    return row_of(cell + 1) > row && within(row, hidden.count) ? row : -1;
+  }
+
+  // Takes the gradient of some units back through dropout and the activation.
+  WRNNT_INLINE Octet<Real> input_gradient(const Octet<Real>& input, Octet<Stored> incoming,
+                                          unsigned dropout_key, int octet) const {
+    Octet<Real> gradient = widen(incoming);
+    drop(joint, keep_scale, dropout_key, octet, gradient);
+    apply_slope(joint.activation, input, gradient);
+    return gradient;
+  }
+
+  WRNNT_INLINE void store_sum(void* gradient, int row, int octet, const Octet<Real>& sum) const {
+    if (hidden.is_only && !has_wide_states()) {
+      octet_at<Stored>(gradient, row, octet) = narrow_all<Stored>(sum);
+      return;
     }
-    Octet<Real>& total = octet_at<Real>(predictor_gradient, predictor_row, octet);
-    total = total + sum;
+    Octet<Real>& total = octet_at<Real>(gradient, row, octet);
+    total = hidden.first == 0 ? sum : total + sum;
   }
 };
 

@@ -13,20 +13,31 @@ using Octet = Packet<Stored, kOctet>;
 
 #define WRNNT_EACH_COLUMN(i) WRNNT_UNROLL for (int i = 0; i < kOctet; ++i)
 
-template <typename Real>
+// exp(kScale * x). A GPU multiplies by a constant anyway, so the scale costs it nothing.
+template <int kScale, typename Real>
+WRNNT_INLINE Real scaled_exponential(Real x) {
+#ifdef WRNNT_GPU
+  if (sizeof(Real) == 4) return binary_exponential(float(x) * float(kScale * kLog2E));
+#endif
+  return exponential(kScale * x);
+}
+
+// Of kScale * x.
+template <int kScale = 1, typename Real>
 WRNNT_INLINE Real sigmoid(Real x) {
 #ifndef WRNNT_GPU
-  x = greater(Real(-87), x);  // the CPU's exponential does not overflow to infinity
+  x = greater(Real(-87) / kScale, x);  // the CPU's exponential does not overflow to infinity
 #endif
-  return reciprocal(1 + exponential(-x));
+  return reciprocal(1 + scaled_exponential<-kScale>(x));
 }
 
 // As precise as `Stored` needs. Near 0, where the subtraction cancels, a series takes over.
 template <typename Stored>
 WRNNT_INLINE RealOf<Stored> hyperbolic_tangent(RealOf<Stored> x) {
   using Real = RealOf<Stored>;
-  const Real square = x * x, far = 2 * sigmoid(2 * x) - 1;
-  if (sizeof(Stored) == 2) return square < Real(1.0 / 4096) ? x : far;
+  const Real far = 2 * sigmoid<2>(x) - 1;
+  if (sizeof(Stored) == 2) return magnitude(x) < Real(1.0 / 64) ? x : far;
+  const Real square = x * x;
   Real series = square * Real(62.0 / 2835) - Real(17.0 / 315);
   series = series * square + Real(2.0 / 15);
   series = series * square - Real(1.0 / 3);
@@ -50,7 +61,7 @@ WRNNT_INLINE Normal<double> normal(double x) {
 // Abramowitz and Stegun's 26.2.17, which is within 7.5e-8 and has no branch.
 WRNNT_INLINE Normal<float> normal(float x) {
   const float density = float(kNormalPeak) * exponential(-0.5f * x * x);
-  const float t = reciprocal(1 + 0.2316419f * greater(x, -x));
+  const float t = reciprocal(1 + 0.2316419f * magnitude(x));
   float tail = t * 1.330274429f - 1.821255978f;
   tail = tail * t + 1.781477937f;
   tail = tail * t - 0.356563782f;
@@ -78,12 +89,14 @@ WRNNT_INLINE void activate(int activation, Octet<RealOf<Stored>>& x) {
 }
 
 // Multiplies `gradient` by the activation's slope at `x`.
-template <typename Stored, typename Real = RealOf<Stored>>
+template <typename Real>
 WRNNT_INLINE void apply_slope(int activation, const Octet<Real>& x, Octet<Real>& gradient) {
   if (activation == WRNNT_TANH) {
     WRNNT_EACH_COLUMN(i) {
-      const Real y = hyperbolic_tangent<Stored>(x.at[i]);
-      gradient.at[i] *= 1 - y * y;
+      // 1 - tanh^2, without the subtraction
+      const Real decay = scaled_exponential<-2>(magnitude(x.at[i]));
+      const Real inverse = reciprocal(decay * Real(0.5) + Real(0.5));
+      gradient.at[i] *= decay * inverse * inverse;
     }
   } else if (activation == WRNNT_SIGMOID || activation == WRNNT_SILU) {
     WRNNT_EACH_COLUMN(i) {
@@ -104,11 +117,12 @@ WRNNT_INLINE void apply_slope(int activation, const Octet<Real>& x, Octet<Real>&
 
 // The mask is a function of seed, cell and column, so the backward pass can make it again.
 // The portable back end has the same function. The constants are MurmurHash3's finalizer's.
-WRNNT_INLINE unsigned scramble(unsigned x) {
+WRNNT_INLINE unsigned mix(unsigned x) {
   x = (x ^ x >> 16) * 0x85ebca6bu;
-  x = (x ^ x >> 13) * 0xc2b2ae35u;
-  return x ^ x >> 16;
+  return (x ^ x >> 13) * 0xc2b2ae35u;
 }
+
+WRNNT_INLINE unsigned scramble(unsigned x) { return mix(x) ^ mix(x) >> 16; }
 
 WRNNT_INLINE unsigned dropout_key(const wrnnt_joint& joint, unsigned cell) {
   if (!joint.seed) return 0;
@@ -117,12 +131,15 @@ WRNNT_INLINE unsigned dropout_key(const wrnnt_joint& joint, unsigned cell) {
 }
 
 template <typename Real>
-WRNNT_INLINE void drop(const wrnnt_joint& joint, unsigned key, unsigned octet, Octet<Real>& x) {
+WRNNT_INLINE void drop(const wrnnt_joint& joint, Real scale, unsigned key, unsigned octet,
+                       Octet<Real>& x) {
   if (!joint.seed) return;
-  const Real scale = Real(joint.keep_scale);
+  // Each column's 16 bits are compared where they lie, at the top of a word.
+  const unsigned last_dropped = (unsigned(joint.drop_below) << 16) - 1;
   WRNNT_EACH_COLUMN(i) {
-    const unsigned pair = scramble(key + (octet * (kOctet / 2) + i / 2) * 0x9e3779b9u);
-    x.at[i] *= int(i % 2 ? pair >> 16 : pair & 0xffff) < joint.drop_below ? 0 : scale;
+    const unsigned mixed = mix(key + (octet * (kOctet / 2) + i / 2) * 0x9e3779b9u);
+    // As the high and the low half of scramble's result.
+    x.at[i] *= (i % 2 ? mixed : mixed ^ mixed << 16) <= last_dropped ? 0 : scale;
   }
 }
 

@@ -85,10 +85,9 @@ WRNNT_INLINE T exponential_series(T x) {
 WRNNT_INLINE double exponential_series(double x) { return exponential(x); }
 
 #if defined(WRNNT_CUDA)
-// Good to a few ulps near 0, which is where the terms of a softmax count.
-WRNNT_INLINE float exponential(float x) {
+WRNNT_INLINE float binary_exponential(float x) {
   float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * float(kLog2E)));
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
 
@@ -98,7 +97,12 @@ WRNNT_INLINE float reciprocal(float x) {
   return result;
 }
 #elif defined(__HIP__)
-WRNNT_INLINE float exponential(float x) { return exp2f(x * float(kLog2E)); }
+WRNNT_INLINE float binary_exponential(float x) { return exp2f(x); }
+#endif
+
+#ifdef WRNNT_GPU
+// Good to a few ulps near 0, which is where the terms of a softmax count.
+WRNNT_INLINE float exponential(float x) { return binary_exponential(x * float(kLog2E)); }
 #else
 // exp(x) for x up to 88, without branches, for a float or a vector of them. `Words` is unsigned
 // and as wide as T. Results near the subnormal range are 0, and NaN stays NaN.
@@ -116,6 +120,14 @@ WRNNT_INLINE T branchless_exponential(T x) {
 }
 
 WRNNT_INLINE float exponential(float x) { return branchless_exponential<unsigned>(x); }
+#endif
+
+#ifdef WRNNT_CUDA
+WRNNT_INLINE float magnitude(float x) { return fabsf(x); }
+WRNNT_INLINE double magnitude(double x) { return fabs(x); }
+#else
+WRNNT_INLINE float magnitude(float x) { return __builtin_fabsf(x); }
+WRNNT_INLINE double magnitude(double x) { return __builtin_fabs(x); }
 #endif
 
 template <typename Real>

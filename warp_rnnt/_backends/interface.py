@@ -4,12 +4,12 @@ solver's device, unless a method says otherwise. Outputs are allocated by the ca
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Sequence
+from typing import Any, Sequence
 
 import torch
 from torch import Tensor
 
-from .problem import Indices, Network, Problem, Selection, Sums
+from .problem import Copy, Indices, Network, OneTile, Problem, Selection, Sums
 
 
 class Joint(ABC):
@@ -17,11 +17,15 @@ class Joint(ABC):
 
     @abstractmethod
     def hidden(self, units: Tensor, first: int) -> None:
-        """Fill a tile of the hidden layer."""
+        """Fill a tile of the hidden layer, and any columns past its width with ones."""
 
     @abstractmethod
-    def scatter(self, units: Tensor, first: int, encoder: Tensor, predictor: Tensor) -> None:
-        """Add a tile's gradient, which may be overwritten, to the gradients of the states."""
+    def scatter(
+        self, units: Tensor, first: int, is_only: bool, encoder: Tensor, predictor: Tensor
+    ) -> None:
+        """From a tile's gradient, which may be overwritten, to those of the states. The first
+        tile fills them and later ones add. They are Reals, or like the states for an only tile.
+        """
 
 
 class Stages(ABC):
@@ -99,11 +103,41 @@ class Stages(ABC):
         """After the sweep, mark with 1 the cells whose gradient is not negligible."""
 
     @abstractmethod
+    def list_selected(self, ranks: Tensor, cells: Tensor) -> None:
+        """Fill a Selection's `cells` from its `ranks`."""
+
+    @abstractmethod
+    def copy(self, first: Copy, second: Copy | None = None) -> None: ...
+
+    @abstractmethod
     def joint(self, network: Network, selection: Selection | None) -> Joint: ...
+
+
+class ShortCut(ABC):
+    """All of a loss's stages at once, for a problem with labels and two lengths."""
+
+    @abstractmethod
+    def addresses(self, inputs: Sequence[Any], indices: Sequence[Any]) -> list[int] | None:
+        """For `forward`; or None if these tensors, which may be any, must go through the stages."""
+
+    @abstractmethod
+    def forward(
+        self, indices: Sequence[Any], addresses: Sequence[int], check: bool
+    ) -> tuple[Tensor, Tensor, Any, bool]:
+        """The costs, the state, what to keep for `backward`, and whether an index is bad."""
+
+    @abstractmethod
+    def backward(self, saved: Sequence[Any], kept: Any, incoming: Tensor) -> Sequence[Any]:
+        """The inputs' gradients. `saved` is the inputs and the state, where `forward` saw them.
+        `kept` serves only once, and `incoming` may be any tensor."""
 
 
 class Solver(ABC):
     """A back end, set up for one problem on one device. Calls share it."""
+
+    def short_cut(self, rows: int | OneTile) -> ShortCut | None:
+        """For given rows of so many columns, or for a joint's. None if this back end has none."""
+        return None
 
     @abstractmethod
     def new_state(self) -> list[Tensor]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
-from typing import Callable, Iterator
+from typing import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -29,7 +29,7 @@ is_zero: Callable[[Tensor], bool] = getattr(Tensor, "_is_zerotensor", _never)
 
 
 def address(tensor: Tensor | None, device: torch.device, strided: bool = False) -> int | None:
-    """The only way from a caller's tensor to native code. It refuses what would be misread."""
+    """The way from a caller's tensor to native code. It refuses what would be misread."""
     if tensor is None:
         return None
     pointer = tensor.data_ptr()
@@ -50,6 +50,19 @@ def address(tensor: Tensor | None, device: torch.device, strided: bool = False) 
             f"on {device}. Pass tensor.to({str(device)!r}).contiguous().clone()."
         )
     return pointer
+
+
+def plain_addresses(tensors: Sequence[Tensor], device: torch.device) -> list[int] | None:
+    """As `address` for each, but None if any is empty or might be refused."""
+    pointers = []
+    for tensor in tensors:
+        if tensor.device != device or is_negated(tensor) or not tensor.is_contiguous():
+            return None
+        pointer = tensor.data_ptr()
+        if pointer < LOW_ADDRESSES and pointer <= tensor.storage_offset() * tensor.element_size():
+            return None
+        pointers.append(pointer)
+    return pointers
 
 
 def own_address(tensor: Tensor) -> int | None:

@@ -129,13 +129,25 @@ class Network(NamedTuple):
     dropout: float
     seed: Tensor | None  # one int64, if there is dropout
 
-    def drop_below(self) -> int:
-        # Any dropout below 1 keeps something, and any above 0 drops something.
-        steps = min(max(round(self.dropout * _DROPOUT_STEPS), 1), _DROPOUT_STEPS - 1)
-        return _DROPOUT_STEPS if self.dropout == 1 else steps
 
-    def keep_scale(self) -> float:
-        return _DROPOUT_STEPS / max(_DROPOUT_STEPS - self.drop_below(), 1)
+def dropout_numbers(dropout: float) -> tuple[float, int]:
+    """wrnnt_joint's keep_scale and drop_below."""
+    # Any dropout below 1 keeps something, and any above 0 drops something.
+    below = min(max(round(dropout * _DROPOUT_STEPS), 1), _DROPOUT_STEPS - 1)
+    below = _DROPOUT_STEPS if dropout == 1 else below
+    return _DROPOUT_STEPS / max(_DROPOUT_STEPS - below, 1), below
+
+
+class OneTile(NamedTuple):
+    """A joint network whose padded cells all fit one tile."""
+
+    outputs: int
+    width: int  # a multiple of 8
+    padded_outputs: int
+    columns: int  # of the hidden layer, with its ones
+    dtypes: tuple[torch.dtype, ...]  # of both states, of the weight and of the bias
+    activation: str
+    dropout: float
 
 
 class Selection(NamedTuple):
@@ -143,6 +155,23 @@ class Selection(NamedTuple):
 
     cells: Tensor  # ascending
     ranks: Tensor | None  # for each cell, and one past the last: how many before it are selected
+
+
+class Copy(NamedTuple):
+    """Fills `target` from the top of `source`. A tensor's last axis is its columns, and a vector is
+    one column."""
+
+    source: Tensor
+    target: Tensor
+    fill: float = 0.0  # for elements that the source lacks
+    first_column: int = 0  # of the source
+    adds: bool = False  # to what the target holds
+
+
+def matrix_shape(tensor: Tensor) -> tuple[int, int]:
+    """As a Copy sees it."""
+    shape = tensor.shape
+    return (shape[0], 1) if len(shape) == 1 else (tensor.numel() // shape[-1], shape[-1])
 
 
 def real_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -1,4 +1,4 @@
-"""The one autograd Function, for eager calls of every operation."""
+"""The autograd Function for eager calls of every operation, and its twin for short cuts."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._backends.problem import GRADIENT, Indices
 from .._backends.tensors import aligned, readable
+from .faults import raise_fault
 from .operation import Inputs, Job
 
 
@@ -58,35 +59,64 @@ class Differentiated(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
-        job, inputs_end, state_end, forms, intact = ctx.record
-        saved = ctx.saved_tensors
-        if _forms(saved) != forms:  # A hook has rounded or moved some.
-            pairs = zip(saved, forms)
-            saved = [x if x is None else aligned(x.to(job.device, form[1])) for x, form in pairs]
-        # Only the first backward pass finds the kept tensors as the forward pass left them.
-        kept = saved[state_end:] if intact and intact.pop() else ()
-        inputs, state, needed = (
-            saved[:inputs_end],
-            saved[inputs_end:state_end],
-            ctx.needs_input_grad,
-        )
-        arguments = job, inputs, state, kept, readable(incoming), needed[3:]
-        if not torch.is_grad_enabled():
-            return (None, None, None, *job.operation.backward(*arguments))
-        with torch.no_grad():
-            gradients = job.operation.backward(*arguments)
-        final: Any = _Final.apply
-        gradients = [x if x is None else final(x, incoming, *inputs) for x in gradients]
-        return (None, None, None, *gradients)
+        return _backward(ctx, ctx.saved_tensors, incoming)
+
+
+def _backward(ctx: Any, saved: Sequence[Any], incoming: Tensor) -> tuple[Tensor | None, ...]:
+    job, inputs_end, state_end, forms, intact = ctx.record
+    if _forms(saved) != forms:  # A hook has rounded or moved some.
+        pairs = zip(saved, forms)
+        saved = [x if x is None else aligned(x.to(job.device, form[1])) for x, form in pairs]
+    # Only the first backward pass finds the kept tensors as the forward pass left them.
+    kept = saved[state_end:] if intact and intact.pop() else ()
+    inputs, state = saved[:inputs_end], saved[inputs_end:state_end]
+    arguments = job, inputs, state, kept, readable(incoming), ctx.needs_input_grad[3:]
+    if not torch.is_grad_enabled():
+        return (None, None, None, *job.operation.backward(*arguments))
+    with torch.no_grad():
+        gradients = job.operation.backward(*arguments)
+    final: Any = _Final.apply
+    gradients = [x if x is None else final(x, incoming, *inputs) for x in gradients]
+    return (None, None, None, *gradients)
+
+
+class ShortCutTaken(torch.autograd.Function):
+    """It saves what Differentiated would, so that anything unusual can go back to the stages."""
+
+    @staticmethod
+    def forward(ctx: Any, job: Any, indices: Any, addresses: list[int], *inputs: Any) -> Any:
+        options = job.options
+        costs, state, kept, bad = job.short_cut.forward(indices, addresses, options.check)
+        if bad:
+            raise_fault(job.problem, indices, options.named())
+        saved = (*inputs, state)
+        ctx.save_for_backward(*saved)
+        ctx.record, ctx.kept = (job, len(inputs), len(saved), _forms(saved), None), kept
+        return costs
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
+        saved, kept, ctx.kept = ctx.saved_tensors, ctx.kept, None
+        job, _, _, forms, _ = ctx.record
+        if kept is None or _forms(saved) != forms or torch.is_grad_enabled():
+            del kept
+            return _backward(ctx, saved, incoming)
+        return (None, None, None, *job.short_cut.backward(saved, kept, incoming))
 
 
 _transforms_active = getattr(torch._C, "_are_functorch_transforms_active", bool)
 _apply: Any = Differentiated.apply
-# Function.apply wraps this in Python for torch.func's sake, which takes as long as a launch.
+# Function.apply wraps these in Python for torch.func's sake, which takes as long as a launch.
 _bare_apply: Any = super(torch.autograd.Function, Differentiated).apply
+_take_short_cut: Any = super(torch.autograd.Function, ShortCutTaken).apply
 
 
 def differentiated(job: Job, indices: Indices, inputs: Inputs) -> list[Tensor]:
+    transformed = _transforms_active()
+    if job.short_cut is not None and not transformed:
+        addresses = job.short_cut.addresses(inputs, indices)
+        if addresses:
+            return [_take_short_cut(job, indices, addresses, *inputs)]
     others: list[Tensor] = []
-    first = (_apply if _transforms_active() else _bare_apply)(job, indices, others, *inputs)
+    first = (_apply if transformed else _bare_apply)(job, indices, others, *inputs)
     return [first, *others]

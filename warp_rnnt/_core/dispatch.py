@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._backends import BY_DEVICE, backend_for
-from .._backends.problem import Indices
+from .._backends.problem import REGIONS, Indices
 from . import ops, tracing
 from .autograd import differentiated
 from .op_arguments import encode
@@ -25,6 +25,19 @@ _jobs: dict[tuple[Any, ...], Job] = {}
 def register(operation: AnyOperation) -> AnyOperation:
     OPERATIONS[operation.name] = operation
     return operation
+
+
+def _with_short_cut(job: Job, inputs: Inputs) -> Job:
+    operation, problem = job.operation, job.problem
+    if (
+        problem.layout.kind == REGIONS
+        or problem.options.windows
+        or operation.result_count(job.options) > 1
+        or operation.counts_cells(problem.layout)
+    ):
+        return job
+    rows = operation.short_cut_rows(job, inputs)
+    return job if rows is None else Job(*job[:-1], job.solver.short_cut(rows))
 
 
 def job_for(
@@ -53,8 +66,9 @@ def job_for(
         solver = backend.solver(problem, device)
         if len(_jobs) >= _MOST_JOBS:
             _jobs.clear()
-        job = _jobs[key] = Job(operation, options, settings, problem, device, backend, solver)
-    if operation.counts_cells(job.problem.layout):
+        job = Job(operation, options, settings, problem, device, backend, solver)
+        job = _jobs[key] = _with_short_cut(job, inputs)
+    if job.short_cut is None and operation.counts_cells(job.problem.layout):
         return job.with_cells(operation.count_cells(job, indices))
     return job
 

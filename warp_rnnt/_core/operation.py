@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
-from .._backends.interface import Backend, Solver
-from .._backends.problem import Indices, Layout, Problem, Scores
+from .._backends.interface import Backend, ShortCut, Solver
+from .._backends.problem import Indices, Layout, OneTile, Problem, Scores
 from .options import Options, describe_problem
 
 # An operation's tensors, in the order of its `inputs`. An optional one may be None.
@@ -30,6 +30,7 @@ class Job(NamedTuple):
     device: torch.device
     backend: Backend
     solver: Solver
+    short_cut: ShortCut | None = None  # for eager calls
 
     def with_cells(self, cells: int) -> Job:
         problem = self.problem._replace(layout=self.problem.layout._replace(cells=cells))
@@ -54,6 +55,10 @@ class Operation(ABC):
     def negligible(self, scores: Scores, settings: Any) -> float:
         """The share of each step's occupancy whose gradient may be left out."""
         return 0.0
+
+    def short_cut_rows(self, job: Job, inputs: Inputs) -> int | OneTile | None:
+        """What Solver.short_cut takes, if these shapes and dtypes may go that way."""
+        return None
 
     def counts_cells(self, layout: Layout) -> bool:
         """Whether `layout.cells` is only a bound, so that the host must wait for `count_cells`."""

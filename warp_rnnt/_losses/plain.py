@@ -39,6 +39,9 @@ class PlainLoss(Loss):
             check_blank(options.blank, vocabulary, options.named().blank)
         return layout, describe_scores(ROWS, scores.dtype, vocabulary, options)
 
+    def short_cut_rows(self, job: Job, inputs: Inputs) -> int | None:
+        return None if job.options.blank == GATHERED else job.problem.scores.vocabulary
+
     def used_indices(self, indices: Indices, options: Options) -> Indices:
         return indices._replace(labels=None) if options.blank == GATHERED else indices
 

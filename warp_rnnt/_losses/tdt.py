@@ -86,6 +86,9 @@ class TDTLoss(Loss):
         )
         return layout, describe_scores(ROWS, tokens.dtype, vocabulary, options)
 
+    def short_cut_rows(self, job: Job, inputs: Inputs) -> int | None:
+        return int(inputs[0].shape[-1]) if inputs[1] is None else None
+
     def to_arcs(self, job: Job, stages: Stages, inputs: Inputs, kept: list[Tensor] | None) -> None:
         tokens, durations = inputs
         stages.rows_to_arcs(dense(tokens), None if durations is None else dense(durations))

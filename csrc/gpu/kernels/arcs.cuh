@@ -110,7 +110,7 @@ WRNNT_INLINE void run(const ArcsKernel<Stored, kHat>& kernel) {
   const wrnnt_rows& tile = kernel.rows;
   const int group_bits = kernel.group_bits, warp_rows = kernel.warp_rows;
   const int lane = threadIdx.x % kWarp, blank = batch.scores.blank;
-  const Offset warp = Offset(blockIdx.x) * (kernel.kThreads / kWarp) + threadIdx.x / kWarp;
+  const Offset warp = Offset(block_from_end()) * (kernel.kThreads / kWarp) + threadIdx.x / kWarp;
   const Offset first_row = warp * warp_rows;
   if (first_row >= tile.count) return;
   const Stored* rows = static_cast<const Stored*>(tile.scores) + first_row * tile.columns;

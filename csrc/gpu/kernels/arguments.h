@@ -5,9 +5,11 @@
 
 #include "lattice/best_path.h"
 #include "lattice/regions.h"
+#include "losses/copies.h"
 #include "losses/durations.h"
 #include "losses/joint.h"
 #include "losses/pruning.h"
+#include "losses/selection.h"
 #include "losses/simple_gradient.h"
 
 namespace wrnnt {
@@ -18,7 +20,8 @@ static_assert(sizeof(Plan) == 176 && sizeof(Batch<float>) == 256, "layout");
 static_assert(sizeof(Batch<double>) == 256 && sizeof(Utterance) == 80, "layout");
 static_assert(sizeof(wrnnt_indices) == 96 && sizeof(wrnnt_topology) == 520, "layout");
 static_assert(sizeof(wrnnt_rows) == 40 && sizeof(wrnnt_sums) == 56, "layout");
-static_assert(sizeof(JointTile<float>) == 272 && sizeof(SimpleGrid<float>) == 352, "layout");
+static_assert(sizeof(wrnnt_copy) == 56, "layout");
+static_assert(sizeof(JointTile<float>) == 288 && sizeof(SimpleGrid<float>) == 352, "layout");
 
 // How many of a kernel's blocks should fit on a multiprocessor. 0 leaves that to the compiler.
 template <typename Arguments>
@@ -92,6 +95,9 @@ struct HiddenKernel {
   JointTile<Stored> tile;
   Offset block_rows;
 };
+
+// A warp has one row of a state, and a slice of its columns.
+constexpr int kScatterRows = kJointThreads / kWarp, kSliceOctets = 16;
 
 template <typename Stored>
 struct ScatterFramesKernel {

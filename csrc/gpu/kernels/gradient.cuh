@@ -13,6 +13,12 @@ namespace wrnnt {
 
 constexpr int kGradientPackets = 4;  // loads that a thread has in flight
 
+// Left to itself, the compiler gives bfloat16 a few registers more, and a block fewer.
+template <typename Stored>
+struct LeastBlocks<GradientKernel<Stored, 8>> {
+  enum { kCount = 8 };
+};
+
 // Writes `packets` packets. `column` is the first one's; a packet touches at most two rows.
 template <typename Stored, int kSize>
 WRNNT_INLINE void stream_span(const Stored* scores, Stored* gradient, int packets, unsigned column,
@@ -72,7 +78,7 @@ WRNNT_INLINE void run(const GradientKernel<Stored, kSize>& kernel) {
   const wrnnt_rows& tile = kernel.rows;
   const Offset span = kernel.span;
   __shared__ CellGradient<Real> cells[kGradientThreads];
-  const Offset begin = Offset(blockIdx.x) * span;
+  const Offset begin = Offset(block_from_end()) * span;
   const int size = int(lesser(span, Offset(tile.count) * tile.columns - begin));
   const Offset first_row = begin / tile.columns;
   const int column = int(begin - first_row * tile.columns);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "gpu/kernels/arguments.h"
+#include "gpu/kernels/jobs.cuh"
 #include "gpu/kernels/warp.cuh"
 
 namespace wrnnt {
@@ -13,8 +14,10 @@ WRNNT_INLINE void write_hidden_rows(const HiddenKernel<Stored>& kernel, HiddenRo
   const JointTile<Stored>& tile = kernel.tile;
   const int first = blockIdx.x * int(kernel.block_rows);
   const unsigned rows = lesser(int(kernel.block_rows), tile.hidden.count - first);
-  if (threadIdx.x < rows)
+  if (threadIdx.x < rows) {
     located[threadIdx.x] = tile.template hidden_row<State>(first + threadIdx.x);
+    tile.write_ones(first + threadIdx.x);
+  }
   __syncthreads();
 
   const unsigned octets = tile.octets();
@@ -36,32 +39,119 @@ WRNNT_INLINE void run(const HiddenKernel<Stored>& kernel) {
   }
 }
 
-// Only the device knows which states a tile touches, so a grid of any size strides over them.
+constexpr int kScatterParts = kWarp / kSliceOctets;
+
+// A lane's place in a warp that sums one slice of columns. The warp's parts take turns with rows.
+struct SliceLane {
+  int lane;
+  int part;
+  int octet;    // lanes past the last one repeat it
+  bool writes;  // and write nothing
+};
+
+// A block owns one slice of a few neighbouring rows, which share much of what they read. Only the
+// device knows which rows a tile touches, so a grid of any size strides over them.
 template <typename Visit>
-WRNNT_INLINE void for_each_octet(unsigned octets, StateRows rows, Visit visit) {
-  const unsigned start = blockIdx.x * kJointThreads + threadIdx.x, step = gridDim.x * kJointThreads;
-  const Cursor stride = {step / octets, step % octets};
-  for (Cursor at = {start / octets, start % octets}; at.row < unsigned(rows.count);
-       at.advance(stride, octets)) {
-    visit(rows.first + int(at.row), int(at.column));
+WRNNT_INLINE void for_each_slice(int octets, StateRows rows, Visit visit) {
+  const unsigned slices = (octets + kSliceOctets - 1) / kSliceOctets;
+  const int warp = warp_in_block(), lane = threadIdx.x % kWarp;
+  const Cursor stride = {gridDim.x / slices, gridDim.x % slices};
+  for (Cursor at = {blockIdx.x / slices, blockIdx.x % slices};
+       at.row * kScatterRows + warp < unsigned(rows.count); at.advance(stride, slices)) {
+    const int octet = at.column * kSliceOctets + lane % kSliceOctets;
+    visit(rows.first + int(at.row) * kScatterRows + warp,
+          SliceLane{lane, lane / kSliceOctets, lesser(octet, octets - 1), octet < octets});
   }
 }
 
-// A thread owns eight columns of one frame.
+template <typename Stored>
+WRNNT_INLINE void store_parts(const JointTile<Stored>& tile, void* gradient, int row, SliceLane me,
+                              Octet<RealOf<Stored>> sum) {
+  for (int distance = kSliceOctets; distance < kWarp; distance *= 2) {
+    WRNNT_EACH_COLUMN(i) sum.at[i] += shuffle(sum.at[i], me.lane ^ distance);
+  }
+  if (me.part == 0 && me.writes) tile.store_sum(gradient, row, me.octet, sum);
+}
+
+// Each lane looks up one of 32 rows, for the whole warp.
+template <typename State, typename Stored>
+WRNNT_INLINE void scatter_frame(const JointTile<Stored>& tile, FrameRows frame, SliceLane me) {
+  using Real = RealOf<Stored>;
+  constexpr int kAhead = sizeof(Stored) == 2 ? 2 : 1;  // rows that a part loads together
+  const wrnnt_joint& joint = tile.joint;
+  const Octet<Real> encoder =
+      widen(tile.template octet_at<State>(joint.encoder, frame.encoder_row, me.octet));
+  Octet<Real> sum = {};
+  for (int first = frame.begin; first < frame.end; first += kWarp) {
+    const int count = lesser(frame.end - first, kWarp);
+    const int position = tile.cell_of(first + lesser(me.lane, count - 1)) - frame.cell;
+    const unsigned key = dropout_key(joint, frame.live_cell + position);
+    for (int turn = me.part; turn - me.part < count; turn += kAhead * kScatterParts) {
+      Octet<Stored>* units[kAhead];
+      Octet<Stored> incoming[kAhead];
+      Octet<State> predictor[kAhead];
+#pragma unroll
+      for (int k = 0; k < kAhead; ++k) {
+        const int source = turn + k * kScatterParts;
+        const int predictor_row = frame.predictor_row + shuffle(position, source);
+        units[k] = tile.units_of(first + source) + me.octet;
+        incoming[k] = {};
+        if (source < count && me.writes) incoming[k] = *units[k];
+        predictor[k] = tile.template octet_at<State>(joint.predictor, predictor_row, me.octet);
+      }
+#pragma unroll
+      for (int k = 0; k < kAhead; ++k) {
+        const int source = turn + k * kScatterParts;
+        const unsigned own_key = shuffle(int(key), source);
+        if (source >= count || !me.writes) continue;
+        const Octet<Real> gradient =
+            tile.input_gradient(encoder + widen(predictor[k]), incoming[k], own_key, me.octet);
+        *units[k] = narrow_all<Stored>(gradient);
+        sum = sum + gradient;
+      }
+    }
+  }
+  store_parts(tile, tile.encoder_gradient, frame.encoder_row, me, sum);
+}
+
+// Takes each frame's rows back through dropout and the activation, in place, and sums them.
 template <typename Stored>
 WRNNT_INLINE void run(const ScatterFramesKernel<Stored>& kernel) {
   const JointTile<Stored>& tile = kernel.tile;
-  for_each_octet(tile.octets(), tile.encoder_rows(tile.ends()),
-                 [&](int row, int octet) { tile.scatter_frame(row, octet); });
+  for_each_slice(tile.octets(), tile.encoder_rows(), [&](int row, SliceLane me) {
+    const FrameRows frame = tile.frame_rows(row);
+    if (frame.begin >= frame.end && tile.hidden.first > 0) return;
+    if (tile.has_wide_states()) return scatter_frame<RealOf<Stored>>(tile, frame, me);
+    scatter_frame<Stored>(tile, frame, me);
+  });
 }
 
-// A thread owns eight columns of one label position.
+// Then sums each label position's rows. Each lane looks up one of 32 frames, for the whole warp.
 template <typename Stored>
 WRNNT_INLINE void run(const ScatterPositionsKernel<Stored>& kernel) {
+  constexpr int kAhead = 16 / sizeof(Stored);
   const JointTile<Stored>& tile = kernel.tile;
   const TileEnds ends = tile.ends();
-  for_each_octet(tile.octets(), tile.predictor_rows(ends),
-                 [&](int row, int octet) { tile.scatter_position(ends, row, octet); });
+  for_each_slice(tile.octets(), tile.predictor_rows(ends), [&](int row, SliceLane me) {
+    const PositionCells cells = tile.position_cells(ends, row);
+    if (cells.begin >= cells.end && tile.hidden.first > 0) return;
+    Octet<RealOf<Stored>> sum = {};
+    for (int first = cells.begin; first < cells.end; first += kWarp) {
+      const int looked_up = tile.row_at(cells, first + me.lane);
+      const int end = Team<kWarp>{me.lane}.maximum(looked_up < 0 ? 0 : me.lane + 1);
+      for (int turn = 0; turn < end; turn += kAhead * kScatterParts) {
+        Octet<Stored> loaded[kAhead] = {};
+#pragma unroll
+        for (int k = 0; k < kAhead; ++k) {
+          const int source = shuffle(looked_up, turn + k * kScatterParts + me.part);
+          if (source >= 0) loaded[k] = tile.units_of(source)[me.octet];
+        }
+#pragma unroll
+        for (int k = 0; k < kAhead; ++k) sum = sum + widen(loaded[k]);
+      }
+    }
+    store_parts(tile, tile.predictor_gradient, row, me, sum);
+  });
 }
 
 }  // namespace wrnnt

@@ -26,6 +26,10 @@ WRNNT_INLINE Weight<Real> shuffle(Weight<Real> weight, int source) {
 // handling of divergence. All 32 lanes must call it together.
 WRNNT_INLINE int warp_in_block() { return shuffle(int(threadIdx.x / kWarp), 0); }
 
+// Blocks start in order. A kernel that counts them backwards reads first what the one before it,
+// usually a matrix product, wrote last, and so finds that still in the cache.
+WRNNT_INLINE unsigned block_from_end() { return gridDim.x - 1 - blockIdx.x; }
+
 // A position in a run of rows, kept as row and column so that moving on needs no division.
 struct Cursor {
   unsigned row;

@@ -62,7 +62,10 @@ int rows_to_arcs(Gpu gpu, const Batch<Real>& batch, const wrnnt_rows& rows) {
 
   int warp_rows = kWarp;
   const Offset row_bytes = from_logits(batch) ? columns * Offset(sizeof(Stored)) : 0;
-  while (warp_rows > kWarp >> group_bits && warp_rows * row_bytes > kWarpBytes) warp_rows /= 2;
+  // A joint's tile makes few rounds of warps, so the last round's stragglers count for more.
+  const bool is_tile = sizeof(Stored) == 2 && rows.count * row_bytes < 16384 * kWarpBytes;
+  const Offset warp_bytes = is_tile ? kWarpBytes / 2 : kWarpBytes;
+  while (warp_rows > kWarp >> group_bits && warp_rows * row_bytes > warp_bytes) warp_rows /= 2;
 
   const Offset blocks = divide_up(rows.count, warp_rows * (Kernel::kThreads / kWarp));
   return launch(gpu, blocks, Kernel{batch, rows, columns, group_bits, warp_rows});
@@ -122,10 +125,10 @@ int joint_hidden(Gpu gpu, const JointTile<Stored>& tile) {
 template <typename Stored>
 int joint_scatter(Gpu gpu, const JointTile<Stored>& tile) {
   const wrnnt_layout& layout = tile.plan.layout;
-  // Enough to fill any card, and no more than the states could need.
+  // Enough to fill any card. Most of the states' rows may lie outside the tile.
   const auto blocks = [&](Offset rows_each) {
-    const Offset rows = clamped<Offset>(layout.utterances * rows_each, 1, tile.hidden.count);
-    return clamped<Offset>(divide_up(rows * tile.octets(), kJointThreads), 1, 4096);
+    const Offset groups = divide_up(layout.utterances * rows_each, kScatterRows);
+    return lesser(groups * divide_up(tile.octets(), kSliceOctets), 8192LL);
   };
   const int status = launch(gpu, blocks(layout.frames), ScatterFramesKernel<Stored>{tile});
   if (status != WRNNT_OK) return status;

@@ -6,8 +6,9 @@ Structs within structs are spelt out field by field, because ctypes fills those 
 from __future__ import annotations
 
 import ctypes
+import struct
 from ctypes import POINTER, Structure, c_char_p, c_double, c_int, c_longlong, c_void_p
-from typing import Any
+from typing import Any, Callable
 
 import torch
 
@@ -21,8 +22,8 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
 
 
-def _inner(struct: Any, names: str) -> list[tuple[str, Any]]:
-    return [(f"{name}.{field}", kind) for name in names.split() for field, kind in struct._fields_]
+def _inner(mirror: Any, names: str) -> list[tuple[str, Any]]:
+    return [(f"{name}.{field}", kind) for name in names.split() for field, kind in mirror._fields_]
 
 
 class CLayout(Structure):
@@ -109,7 +110,19 @@ class CJoint(Structure):
 
 
 class CHidden(Structure):
-    _fields_ = (*_fields(c_void_p, "units cells ranks"), *_fields(c_int, "first count"))
+    _fields_ = (
+        *_fields(c_void_p, "units cells ranks"),
+        *_fields(c_int, "first count columns is_only"),
+    )
+
+
+class CCopy(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "source target"),
+        ("fill", c_double),
+        *_fields(c_int, "source_dtype source_rows source_columns first_column"),
+        *_fields(c_int, "dtype rows columns adds"),
+    )
 
 
 # What each function's arguments point to. None is an array.
@@ -121,11 +134,14 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "copy_arcs": (CCall, None, None),
     "sweep": (CCall, None),
     "best_path": (CCall, CPath),
+    "rows_forward": (CCall, CIndices, CRows, None, None),
     "rows_gradient": (CCall, CRows, CIncoming, None, None),
     "sums_gradient": (CCall, CSums, CIncoming, None, None, None),
     "occupancies": (CCall, CIncoming, None, None),
     "select_reachable": (CCall, None),
     "select_occupied": (CCall, None),
+    "list_selected": (CCall, None, None),
+    "copy_matrices": (CCall, CCopy, CCopy),
     "joint_hidden": (CCall, CJoint, CHidden),
     "joint_scatter": (CCall, CJoint, CHidden, None, None),
     "choose_ranges": (CCall, CIntegers, None, None, None, None),
@@ -141,6 +157,20 @@ def declare(library: ctypes.CDLL) -> dict[str, Any]:
     for name, targets in SIGNATURES.items():
         functions[name].argtypes = [POINTER(target) if target else c_void_p for target in targets]
     return functions
+
+
+def declare_packed(library: ctypes.CDLL) -> dict[str, Any]:
+    """Likewise, but they take each struct as the bytes that its `packer` makes."""
+    functions = {name: library[f"wrnnt_{name}"] for name in SIGNATURES}
+    for name, function in functions.items():
+        function.argtypes = [c_void_p] * len(SIGNATURES[name])
+    return functions
+
+
+def packer(mirror: Any) -> Callable[..., bytes]:
+    """From all of a struct's fields to its bytes. It takes 0 for a null pointer."""
+    codes = "".join(kind._type_ for _, kind in mirror._fields_)
+    return struct.Struct(f"{codes}0P").pack  # 0P pads the end
 
 
 def c_problem(problem: Problem) -> CProblem:

@@ -8,12 +8,13 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
-from ..interface import Backend, Solver
+from ..interface import Backend, ShortCut, Solver
 from ..memory import address, current_stream
-from ..problem import MAX_INDEX, Problem
+from ..problem import MAX_INDEX, OneTile, Problem
 from . import abi
 from .abi import CCall, CIntegers, CSizes
 from .interrupt import LONG_CALL, interruptibly
+from .short_cuts import JointShortCut, RowsShortCut
 from .sizes import state_size
 from .stages import NativeStages, integers
 
@@ -42,12 +43,21 @@ class NativeSolver(Solver):
         function = self.backend.functions[name]
         status = interruptibly(function, *arguments) if self.is_long else function(*arguments)
         if status:
-            raise RuntimeError(
-                f"wrnnt_{name} failed on {self.device}: {self.backend.explain(status)}. An earlier "
-                "kernel may be at fault; `python -m warp_rnnt doctor` checks this installation."
-            )
+            raise self.failure(name, status)
 
-    # Only these two need the library's sizes, so the steps of pruning are never measured.
+    def failure(self, name: str, status: int) -> RuntimeError:
+        return RuntimeError(
+            f"wrnnt_{name} failed on {self.device}: {self.backend.explain(status)}. An earlier "
+            "kernel may be at fault; `python -m warp_rnnt doctor` checks this installation."
+        )
+
+    # Only these three need the library's sizes, so the steps of pruning are never measured.
+    def short_cut(self, rows: int | OneTile) -> ShortCut | None:
+        self.sizes = self.backend.measure(self.c_problem)
+        if self.is_long:
+            return None
+        return RowsShortCut(self, rows) if isinstance(rows, int) else JointShortCut(self, rows)
+
     def new_state(self) -> list[Tensor]:
         if self.sizes is _UNMEASURED:
             self.sizes = self.backend.measure(self.c_problem)
@@ -91,7 +101,7 @@ class NativeBackend(Backend):
 
     def __init__(self, library: ctypes.CDLL, gpu: int | None = None) -> None:
         self.library = library
-        self.functions = abi.declare(library)
+        self.functions, self.packed_functions = abi.declare(library), abi.declare_packed(library)
         self.gpu = -1 if gpu is None else gpu
 
     def explain(self, status: int) -> str:

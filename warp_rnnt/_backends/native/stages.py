@@ -10,9 +10,19 @@ from torch import Tensor
 
 from ..interface import Joint, Stages
 from ..memory import CPU, address, own_address, stream_is_capturing, to_device
-from ..problem import ACTIVATIONS, REGIONS, Indices, Network, Selection, Sums
+from ..problem import (
+    ACTIVATIONS,
+    REGIONS,
+    Copy,
+    Indices,
+    Network,
+    Selection,
+    Sums,
+    dropout_numbers,
+    matrix_shape,
+)
 from ..tensors import dense
-from .abi import DTYPES, CCall, CHidden, CIncoming, CIndices, CJoint, CPath, CRows, CSums
+from .abi import DTYPES, CCall, CCopy, CHidden, CIncoming, CIndices, CJoint, CPath, CRows, CSums
 from .flags import Flags
 
 if TYPE_CHECKING:
@@ -167,8 +177,30 @@ class NativeStages(Stages):
     def select_occupied(self, selected: Tensor) -> None:
         self.solver.run("select_occupied", self.call, own_address(selected))
 
+    def list_selected(self, ranks: Tensor, cells: Tensor) -> None:
+        self.solver.run("list_selected", self.call, own_address(ranks), own_address(cells))
+
+    def copy(self, first: Copy, second: Copy | None = None) -> None:
+        c_second = None if second is None else _c_copy(second, self.device)
+        self.solver.run("copy_matrices", self.call, _c_copy(first, self.device), c_second)
+
     def joint(self, network: Network, selection: Selection | None) -> Joint:
         return _NativeJoint(self, network, selection)
+
+
+def _c_copy(copy: Copy, device: torch.device) -> CCopy:
+    source, target, fill, first_column, adds = copy
+    return CCopy(
+        address(source, device),
+        own_address(target),
+        fill,
+        DTYPES[source.dtype],
+        *matrix_shape(source),
+        first_column,
+        DTYPES[target.dtype],
+        *matrix_shape(target),
+        adds,
+    )
 
 
 def _c_sums(sums: Sums, *arrays: int | None) -> CSums:
@@ -180,13 +212,11 @@ class _NativeJoint(Joint):
     def __init__(self, stages: NativeStages, network: Network, selection: Selection | None) -> None:
         self.stages, device = stages, stages.device
         self.keep_alive = network, selection
-        dropping = network.seed is not None
         self.c_joint = CJoint(
             address(network.encoder, device),
             address(network.predictor, device),
             address(network.seed, device),
-            network.keep_scale() if dropping else 1.0,
-            network.drop_below() if dropping else 0,
+            *dropout_numbers(network.dropout),
             ACTIVATIONS.index(network.activation),
             network.encoder.shape[2],
             DTYPES[network.encoder.dtype],
@@ -195,13 +225,18 @@ class _NativeJoint(Joint):
             (None, None) if selection is None else [address(x, device) for x in selection]
         )
 
-    def _run(self, name: str, units: Tensor, first: int, *arrays: int | None) -> None:
+    def _run(
+        self, name: str, units: Tensor, first: int, is_only: bool, *arrays: int | None
+    ) -> None:
         stages = self.stages
-        tile = CHidden(own_address(units), *self.selected, first, units.shape[0])
+        tile = CHidden(own_address(units), *self.selected, first, *units.shape, is_only)
         stages.solver.run(name, stages.call, self.c_joint, tile, *arrays)
 
     def hidden(self, units: Tensor, first: int) -> None:
-        self._run("joint_hidden", units, first)
+        self._run("joint_hidden", units, first, False)
 
-    def scatter(self, units: Tensor, first: int, encoder: Tensor, predictor: Tensor) -> None:
-        self._run("joint_scatter", units, first, own_address(encoder), own_address(predictor))
+    def scatter(
+        self, units: Tensor, first: int, is_only: bool, encoder: Tensor, predictor: Tensor
+    ) -> None:
+        gradients = own_address(encoder), own_address(predictor)
+        self._run("joint_scatter", units, first, is_only, *gradients)

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from ..interface import Joint
 from ..memory import chunks
-from ..problem import Network, Selection, real_dtype
+from ..problem import Copy, Network, Selection, dropout_numbers, matrix_shape, real_dtype
 from .plan import Plan
 
 _LEAK = 0.01  # torch's default for leaky_relu
@@ -102,18 +102,37 @@ class PortableJoint(Joint):
         keys = _scramble(_scramble(sources.cell ^ seed) + (seed >> 32))
         pairs = torch.arange(values.shape[1] // 2, device=values.device)
         bits = _scramble(keys[:, None] + pairs * 0x9E3779B9)
-        kept = torch.stack([bits & 0xFFFF, bits >> 16], 2).flatten(1) >= self.network.drop_below()
-        return values * kept * self.network.keep_scale()
+        keep_scale, drop_below = dropout_numbers(self.network.dropout)
+        kept = torch.stack([bits & 0xFFFF, bits >> 16], 2).flatten(1) >= drop_below
+        return values * kept * keep_scale
 
     def hidden(self, units: Tensor, first: int) -> None:
+        width = self.network.encoder.shape[2]
+        units[:, width:] = 1
         for chunk, sources in self._chunks(units, first):
             outputs = activate(self.network.activation, self._inputs(sources))
-            units[chunk] = self._drop(outputs, sources).masked_fill_(sources.padding, 0)
+            units[chunk, :width] = self._drop(outputs, sources).masked_fill_(sources.padding, 0)
 
-    def scatter(self, units: Tensor, first: int, encoder: Tensor, predictor: Tensor) -> None:
+    def scatter(
+        self, units: Tensor, first: int, is_only: bool, encoder: Tensor, predictor: Tensor
+    ) -> None:
+        real, width = real_dtype(units.dtype), encoder.shape[2]
+        sums = [(x.zero_() if first == 0 else x).to(real) for x in (encoder, predictor)]
         for chunk, sources in self._chunks(units, first):
-            gradient = self._drop(units[chunk].to(encoder.dtype), sources)
+            gradient = self._drop(units[chunk, :width].to(real), sources)
             gradient = _through(self.network.activation, self._inputs(sources), gradient)
             gradient.masked_fill_(sources.padding, 0)
-            encoder.flatten(0, 1).index_add_(0, sources.encoder_row, gradient)
-            predictor.flatten(0, 1).index_add_(0, sources.predictor_row, gradient)
+            sums[0].flatten(0, 1).index_add_(0, sources.encoder_row, gradient)
+            sums[1].flatten(0, 1).index_add_(0, sources.predictor_row, gradient)
+        encoder.copy_(sums[0])
+        predictor.copy_(sums[1])
+
+
+def copy_matrix(copy: Copy) -> None:
+    source, target = (x.view(matrix_shape(x)) for x in (copy.source, copy.target))
+    given = source[: len(target), copy.first_column : copy.first_column + target.shape[1]]
+    rows, columns = given.shape
+    if not copy.adds:
+        target.fill_(copy.fill)[:rows, :columns] = given
+        return
+    target[:rows, :columns] += given

@@ -19,6 +19,7 @@ from ..problem import (
     MULTIBLANK,
     REGULAR,
     TDT,
+    Copy,
     Indices,
     Network,
     Problem,
@@ -28,7 +29,7 @@ from ..problem import (
 )
 from ..tensors import dense
 from . import sums as summed
-from .joint import PortableJoint
+from .joint import PortableJoint, copy_matrix
 from .lattice import Lattice, Move
 from .plan import Cells, Plan, float64_home
 from .rows import BLANK, LABEL, log_softmax, normalized, row_gradient, row_sums
@@ -317,6 +318,14 @@ class PortableStages(Stages):
 
     def select_occupied(self, selected: Tensor) -> None:
         selected.copy_((self.saved[:, _SUMS:] != 0).any(1))
+
+    def list_selected(self, ranks: Tensor, cells: Tensor) -> None:
+        cells.copy_(torch.nonzero(ranks[1:] > ranks[:-1], as_tuple=True)[0])
+
+    def copy(self, first: Copy, second: Copy | None = None) -> None:
+        copy_matrix(first)
+        if second is not None:
+            copy_matrix(second)
 
     def joint(self, network: Network, selection: Selection | None) -> Joint:
         return PortableJoint(self.plan, network, selection)

@@ -27,9 +27,9 @@ from ..._backends.problem import (
     Indices,
     Layout,
     Network,
+    OneTile,
     Scores,
     Selection,
-    real_dtype,
 )
 from ..._backends.tensors import dense
 from ..._core import tracing
@@ -42,7 +42,8 @@ from ..._core.loss import Loss
 from ..._core.operation import Inputs, Job
 from ..._core.options import Options, describe_scores
 from ..tdt import token_count
-from .layer import Layer, add_bias_gradient, add_weight_gradient, padded, padded_layer, tile_rows
+from .layer import MULTIPLE, ONES, Layer, operands, rounded_up, tile_rows
+from .layer_gradient import LayerGradient, has_wide_products, piece_outputs
 
 _NAMES = ("encoder", "predictor", "weight", "bias")
 
@@ -83,21 +84,16 @@ def _check_network(inputs: Inputs, settings: JointSettings) -> None:
     check_size("symbols in its vocabulary", weight[0])
 
 
-def _padded_inputs(job: Job, inputs: Inputs, most_rows: int) -> list[Tensor]:
-    encoder, predictor, weight, bias, _ = inputs
-    dtype, cells = job.settings.dtype, job.problem.layout.rows()
-    layer = padded_layer(weight, bias, dtype, cells if cells <= most_rows else None)
-    # Under autocast, float32 states are added before anything is rounded, as plain torch would.
-    states = dtype if encoder.dtype == predictor.dtype == dtype else real_dtype(dtype)
-    return [padded(encoder, states), padded(predictor, states), *layer]
-
-
-def _select(mark: Callable[[Tensor], None], job: Job, with_ranks: bool) -> Selection:
+def _select(
+    stages: Stages, mark: Callable[[Tensor], None], job: Job, with_ranks: bool
+) -> Selection:
     marks = torch.zeros(job.problem.layout.cells + 1, dtype=torch.int32, device=job.device)
-    selected = marks[1:]
-    mark(selected)
-    ranks = marks.cumsum(0, dtype=torch.int32) if with_ranks else None
-    return Selection(torch.nonzero(selected, as_tuple=True)[0].int(), ranks)
+    mark(marks[1:])
+    ranks = marks.cumsum(0, dtype=torch.int32)
+    # The device is idle from this wait until the first tile, so little comes after it.
+    cells = torch.empty(int(ranks[-1]), dtype=torch.int32, device=job.device)
+    stages.list_selected(ranks, cells)
+    return Selection(cells, ranks if with_ranks else None)
 
 
 def _listed(selection: Selection | None, first: int, rows: int) -> tuple[int, Tensor | None]:
@@ -108,9 +104,7 @@ def _listed(selection: Selection | None, first: int, rows: int) -> tuple[int, Te
 def _as_gradient_of(source: Tensor, total: Tensor | None) -> Tensor:
     if total is None:
         return torch.zeros(source.shape, dtype=source.dtype, device=source.device)
-    if total.shape != source.shape:
-        total = total[..., : source.shape[-1]]
-    return total if total.is_contiguous() else total.contiguous()
+    return total if total.shape == source.shape else total[..., : source.shape[-1]].contiguous()
 
 
 class JointLoss(Loss):
@@ -159,22 +153,43 @@ class JointLoss(Loss):
         check_size("cells", cells)
         return cells
 
+    def short_cut_rows(self, job: Job, inputs: Inputs) -> OneTile | None:
+        (encoder, predictor, weight, bias, _), settings = inputs, job.settings
+        (outputs, width), dtype = weight.shape, settings.dtype
+        if (
+            bias is None
+            or width % MULTIPLE
+            or {encoder.dtype, predictor.dtype} not in ({dtype}, {torch.float32})
+            or outputs > piece_outputs(width + ONES)
+            or job.problem.layout.rows() > tile_rows(weight, dtype, settings.memory_budget)
+            or not has_wide_products(job.device, dtype)
+        ):
+            return None
+        sizes = outputs, width, rounded_up(outputs), width + ONES
+        dtypes = encoder.dtype, weight.dtype, bias.dtype
+        return OneTile(*sizes, dtypes, settings.activation, settings.dropout)
+
     def to_arcs(self, job: Job, stages: Stages, inputs: Inputs, kept: list[Tensor] | None) -> None:
         settings, layout = job.settings, job.problem.layout
-        most_rows = tile_rows(inputs[2], settings.dtype, settings.memory_budget)
-        encoder, predictor, weight, bias = tensors = _padded_inputs(job, inputs, most_rows)
-        layer, count, selection = Layer(weight, bias), layout.rows(), None
-        if job.problem.options.windows and layout.kind == COMPACT and count > most_rows:
-            selection = _select(stages.select_reachable, job, with_ranks=False)
+        dtype, count = settings.dtype, layout.rows()
+        most_rows = tile_rows(inputs[2], dtype, settings.memory_budget)
+        is_only = count <= most_rows
+        tensors = operands(stages, inputs, dtype, count if is_only else None)
+        encoder, predictor, weight, bias = tensors
+        layer, selection = Layer(weight, bias, most_rows), None
+        if job.problem.options.windows and layout.kind == COMPACT and not is_only:
+            selection = _select(stages, stages.select_reachable, job, with_ranks=False)
             count = len(selection.cells)
         network = Network(encoder, predictor, settings.activation, settings.dropout, inputs[4])
         joint = stages.joint(network, selection)
-        for first, hidden, logits in layer.tiles(count, most_rows):
+        # Even if it is not kept, so that BLAS sees one layout and gives the same bits.
+        with_ones = is_only and inputs[3] is not None and has_wide_products(job.device, dtype)
+        for first, hidden, logits in layer.tiles(count, with_ones):
             joint.hidden(hidden, first)
             layer.forward(hidden, logits)
             stages.rows_to_arcs(logits, None, *_listed(selection, first, logits.shape[0]))
-            if kept is not None and layout.rows() <= most_rows:
-                opaque = opaque_dtype(settings.dtype) if may_have_hooks() else settings.dtype
+            if kept is not None and is_only:
+                opaque = opaque_dtype(dtype) if may_have_hooks() else dtype
                 kept += (*tensors, reinterpreted(hidden, opaque), reinterpreted(logits, opaque))
 
     def _sum_tiles(
@@ -186,44 +201,42 @@ class JointLoss(Loss):
         incoming: Tensor,
         needed: Sequence[bool],
     ) -> list[Tensor | None]:
-        """The four gradients in the real dtype, perhaps padded. None stands for zeros."""
-        settings, layout, real = job.settings, job.problem.layout, incoming.dtype
-        most_rows = 0 if kept else tile_rows(inputs[2], settings.dtype, settings.memory_budget)
-        encoder, predictor, weight, bias = kept[:4] or _padded_inputs(job, inputs, most_rows)
-        layer, selection = Layer(weight, bias), None
-        states: list[Tensor] = []
-        if needed[0] or needed[1]:
-            states = [incoming.new_zeros(encoder.shape), incoming.new_zeros(predictor.shape)]
-        if kept:
-            hidden, logits = (reinterpreted(x, settings.dtype) for x in kept[4:])
-            # If torch saw it overwritten, a retained graph could not unpack it again.
-            tiles = iter([(0, hidden.data, logits)])
-        else:
-            count = layout.rows()
-            if layout.kind == COMPACT and count > most_rows:
-                selection = _select(stages.select_occupied, job, with_ranks=True)
-                count = len(selection.cells)
-            tiles = layer.tiles(count, most_rows)
+        """The four gradients, perhaps padded or in the real dtype. None stands for zeros."""
+        settings, layout, device = job.settings, job.problem.layout, job.device
+        dtype, count = settings.dtype, layout.rows()
+        most_rows = tile_rows(inputs[2], dtype, settings.memory_budget)
+        only_tile = count if count <= most_rows else None
+        encoder, predictor, weight, bias = kept[:4] or operands(stages, inputs, dtype, only_tile)
+        layer, selection = Layer(weight, bias, most_rows), None
+        parameters = [x if wanted else None for x, wanted in zip(inputs[2:4], needed[2:4])]
+        layer_gradient = LayerGradient(stages, layer, *parameters)
         network = Network(encoder, predictor, settings.activation, settings.dropout, inputs[4])
-        joint = stages.joint(network, selection)
-        weight_total = bias_total = None
+        if kept:
+            # If torch saw it overwritten, a retained graph could not unpack it again.
+            tiles = iter([(0, reinterpreted(kept[4], dtype).data, reinterpreted(kept[5], dtype))])
+        else:
+            with_ones = inputs[3] is not None and has_wide_products(device, dtype)
+            if layout.kind == COMPACT and only_tile is None:
+                selection = _select(stages, stages.select_occupied, job, with_ranks=True)
+                count = len(selection.cells)
+            tiles = layer.tiles(count, with_ones)
+        joint, is_only = stages.joint(network, selection), count <= most_rows
+        states: list[Tensor] = []
         for first, hidden, logits in tiles:
             if not kept:
                 joint.hidden(hidden, first)
                 layer.forward(hidden, logits)
-            stages.rows_gradient(
-                logits, incoming, logits, None, *_listed(selection, first, logits.shape[0])
-            )
-            if needed[2]:
-                weight_total = add_weight_gradient(
-                    weight_total, logits, hidden, inputs[2].shape, real
-                )
-            if states:
+            listed = _listed(selection, first, logits.shape[0])
+            stages.rows_gradient(logits, incoming, logits, None, *listed)
+            layer_gradient.add(logits, hidden, is_only)
+            if needed[0] or needed[1]:
                 layer.backward(logits, hidden)
-                joint.scatter(hidden, first, *states)
-            if needed[3]:  # last, so that the longer kernels hide its time on the host
-                bias_total = add_bias_gradient(bias_total, logits, real)
-        return [*(states or (None, None)), weight_total, bias_total]
+                states = states or [
+                    torch.empty_like(x, dtype=x.dtype if is_only else incoming.dtype)
+                    for x in (encoder, predictor)
+                ]
+                joint.scatter(hidden, first, is_only, *states)
+        return [*(states or (None, None)), layer_gradient.weight, layer_gradient.bias]
 
     def backward(
         self,

@@ -5,6 +5,16 @@
 
 using namespace wrnnt;
 
+namespace {
+
+template <typename Stored>
+JointTile<Stored> tile_of(const wrnnt_call& call, const wrnnt_joint& joint,
+                          const wrnnt_hidden& hidden) {
+  return {plan_of(call), joint, hidden, nullptr, nullptr, RealOf<Stored>(joint.keep_scale)};
+}
+
+}  // namespace
+
 int wrnnt_select_reachable(const wrnnt_call* call, int* selected) {
   if (!call->problem->options.windows) return WRNNT_BAD_PROBLEM;
   return with_batch(call, Pass::kForward, [&](auto device, auto real, const auto& batch) {
@@ -34,9 +44,7 @@ int wrnnt_copy_matrices(const wrnnt_call* call, const wrnnt_copy* first, const w
 int wrnnt_joint_hidden(const wrnnt_call* call, const wrnnt_joint* joint,
                        const wrnnt_hidden* hidden) {
   return with_dtype(call, [&](auto device, auto stored) {
-    using Tile = JointTile<decltype(stored)>;
-    return joint_hidden(device, Tile{plan_of(*call), *joint, *hidden, nullptr, nullptr,
-                                     RealOf<decltype(stored)>(joint->keep_scale)});
+    return joint_hidden(device, tile_of<decltype(stored)>(*call, *joint, *hidden));
   });
 }
 
@@ -45,9 +53,9 @@ int wrnnt_joint_scatter(const wrnnt_call* call, const wrnnt_joint* joint,
                         void* predictor_gradient) {
   if (hidden->count == 0) return WRNNT_OK;
   return with_dtype(call, [&](auto device, auto stored) {
-    using Tile = JointTile<decltype(stored)>;
-    return joint_scatter(device,
-                         Tile{plan_of(*call), *joint, *hidden, encoder_gradient, predictor_gradient,
-                              RealOf<decltype(stored)>(joint->keep_scale)});
+    auto tile = tile_of<decltype(stored)>(*call, *joint, *hidden);
+    tile.encoder_gradient = encoder_gradient;
+    tile.predictor_gradient = predictor_gradient;
+    return joint_scatter(device, tile);
   });
 }

@@ -212,8 +212,7 @@ typedef struct wrnnt_hidden {
                      // Null with `cells`, and read only by wrnnt_joint_scatter.
   int first;
   int count;
-  int columns;  // a multiple of 8. Any past the width hold ones, whose product sums a bias's
-                // gradient.
+  int columns;  // a multiple of 8. Any past the width hold ones, for the bias's gradient.
   int is_only;  // whether its pass has no other tile
 } wrnnt_hidden;
 

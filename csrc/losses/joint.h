@@ -1,5 +1,5 @@
-// The fused joint's work, in items of eight columns that any thread of any back end can take.
-// No two items write to one place, so sums have a fixed order and need no atomics.
+// The fused joint's geometry, and its work on eight columns at a time, for both back ends. Each row
+// of a state's gradient has one owner, so sums have a fixed order and need no atomics.
 #pragma once
 
 #include "lattice/layout.h"
@@ -80,13 +80,11 @@ struct JointTile {
 
   WRNNT_INLINE int octets() const { return joint.width / kOctet; }
 
-  // Unsigned factors make this one instruction on a GPU.
-  WRNNT_INLINE Offset octets_in(unsigned rows) const { return Offset(rows) * unsigned(octets()); }
-
-  // Eight columns of a row, in an array as wide as the joint.
+  // Eight columns of a row, in an array as wide as the joint. Unsigned factors are cheaper.
   template <typename T>
-  WRNNT_INLINE Octet<T>& octet_at(const void* array, int row, int octet) const {
-    return static_cast<Octet<T>*>(const_cast<void*>(array))[octets_in(row) + octet];
+  WRNNT_INLINE Octet<T>& octet_at(const void* array, unsigned row, int octet) const {
+    const unsigned pitch = octets();
+    return static_cast<Octet<T>*>(const_cast<void*>(array))[Offset(row) * pitch + octet];
   }
 
   WRNNT_INLINE Octet<Stored>* units_of(unsigned row) const {

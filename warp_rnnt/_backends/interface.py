@@ -4,7 +4,7 @@ solver's device, unless a method says otherwise. Outputs are allocated by the ca
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -23,9 +23,8 @@ class Joint(ABC):
     def scatter(
         self, units: Tensor, first: int, is_only: bool, encoder: Tensor, predictor: Tensor
     ) -> None:
-        """From a tile's gradient, which may be overwritten, to those of the states. The first
-        tile fills them and later ones add. They are Reals, or like the states for an only tile.
-        """
+        """From a tile's gradient, which may be overwritten, to those of the states. The first tile
+        fills them and later ones add. They have the real dtype, or for an only tile the states'."""
 
 
 class Stages(ABC):
@@ -116,6 +115,9 @@ class Stages(ABC):
 class ShortCut(ABC):
     """All of a loss's stages at once, for a problem with labels and two lengths."""
 
+    # Picks from the inputs and the state those that `backward` reads.
+    reread: Callable[[Sequence[Any]], Any]
+
     @abstractmethod
     def addresses(self, inputs: Sequence[Any], indices: Sequence[Any]) -> list[int] | None:
         """For `forward`; or None if these tensors, which may be any, must go through the stages."""
@@ -128,8 +130,8 @@ class ShortCut(ABC):
 
     @abstractmethod
     def backward(self, saved: Sequence[Any], kept: Any, incoming: Tensor) -> Sequence[Any]:
-        """The inputs' gradients. `saved` is the inputs and the state, where `forward` saw them.
-        `kept` serves only once, and `incoming` may be any tensor."""
+        """The inputs' gradients. `saved` is the inputs and the state, and those that it reads must
+        be where `forward` saw them. `kept` serves only once. `incoming` may be any tensor."""
 
 
 class Solver(ABC):

@@ -98,7 +98,8 @@ class ShortCutTaken(torch.autograd.Function):
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
         saved, kept, ctx.kept = ctx.saved_tensors, ctx.kept, None
         job, _, _, forms, _ = ctx.record
-        if kept is None or _forms(saved) != forms or torch.is_grad_enabled():
+        reread = job.short_cut.reread
+        if kept is None or reread(_forms(saved)) != reread(forms) or torch.is_grad_enabled():
             del kept
             return _backward(ctx, saved, incoming)
         return (None, None, None, *job.short_cut.backward(saved, kept, incoming))

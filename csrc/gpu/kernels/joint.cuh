@@ -1,5 +1,5 @@
 // The fused joint's kernels. A thread owns eight columns, and its neighbours the next eight, so
-// every access is a coalesced packet. losses/joint.h has the work itself.
+// every access is a coalesced packet. losses/joint.h has the geometry and the arithmetic.
 #pragma once
 
 #include "gpu/kernels/arguments.h"
@@ -73,42 +73,40 @@ WRNNT_INLINE void store_parts(const JointTile<Stored>& tile, void* gradient, int
   if (me.part == 0 && me.writes) tile.store_sum(gradient, row, me.octet, sum);
 }
 
-// Each lane looks up one of 32 rows, for the whole warp.
+// Each lane looks up one of 32 rows for the whole warp, and sends for its slice. A lane with
+// nothing to load repeats another's load, because a 16-bit load that may be skipped costs many
+// registers.
 template <typename State, typename Stored>
 WRNNT_INLINE void scatter_frame(const JointTile<Stored>& tile, FrameRows frame, SliceLane me) {
   using Real = RealOf<Stored>;
-  constexpr int kAhead = sizeof(Stored) == 2 ? 2 : 1;  // rows that a part loads together
+  constexpr int kLine = 128 / sizeof(Octet<Stored>);
   const wrnnt_joint& joint = tile.joint;
+  const int slice = me.octet / kSliceOctets * kSliceOctets;
+  const int last_octet = lesser(slice + kSliceOctets, tile.octets()) - 1;
   const Octet<Real> encoder =
       widen(tile.template octet_at<State>(joint.encoder, frame.encoder_row, me.octet));
   Octet<Real> sum = {};
   for (int first = frame.begin; first < frame.end; first += kWarp) {
-    const int count = lesser(frame.end - first, kWarp);
-    const int position = tile.cell_of(first + lesser(me.lane, count - 1)) - frame.cell;
+    const int last = lesser(frame.end - first, kWarp) - 1, mine = first + lesser(me.lane, last);
+#pragma unroll
+    for (int octet = 0; octet <= kSliceOctets; octet += kLine) {
+      prefetch(tile.units_of(mine) + lesser(slice + octet, last_octet));
+    }
+    const int position = tile.cell_of(mine) - frame.cell;
     const unsigned key = dropout_key(joint, frame.live_cell + position);
-    for (int turn = me.part; turn - me.part < count; turn += kAhead * kScatterParts) {
-      Octet<Stored>* units[kAhead];
-      Octet<Stored> incoming[kAhead];
-      Octet<State> predictor[kAhead];
-#pragma unroll
-      for (int k = 0; k < kAhead; ++k) {
-        const int source = turn + k * kScatterParts;
-        const int predictor_row = frame.predictor_row + shuffle(position, source);
-        units[k] = tile.units_of(first + source) + me.octet;
-        incoming[k] = {};
-        if (source < count && me.writes) incoming[k] = *units[k];
-        predictor[k] = tile.template octet_at<State>(joint.predictor, predictor_row, me.octet);
-      }
-#pragma unroll
-      for (int k = 0; k < kAhead; ++k) {
-        const int source = turn + k * kScatterParts;
-        const unsigned own_key = shuffle(int(key), source);
-        if (source >= count || !me.writes) continue;
-        const Octet<Real> gradient =
-            tile.input_gradient(encoder + widen(predictor[k]), incoming[k], own_key, me.octet);
-        *units[k] = narrow_all<Stored>(gradient);
-        sum = sum + gradient;
-      }
+#pragma unroll 1
+    for (int turn = me.part; turn - me.part <= last; turn += kScatterParts) {
+      const int source = lesser(turn, last);
+      const int predictor_row = frame.predictor_row + shuffle(position, source);
+      Octet<Stored>& units = tile.units_of(first + source)[me.octet];
+      const Octet<Stored> incoming = units;
+      const Octet<Real> input =
+          encoder + widen(tile.template octet_at<State>(joint.predictor, predictor_row, me.octet));
+      const Octet<Real> gradient =
+          tile.input_gradient(input, incoming, shuffle(int(key), source), me.octet);
+      if (turn > last || !me.writes) continue;
+      units = narrow_all<Stored>(gradient);
+      sum = sum + gradient;
     }
   }
   store_parts(tile, tile.encoder_gradient, frame.encoder_row, me, sum);
@@ -129,25 +127,32 @@ WRNNT_INLINE void run(const ScatterFramesKernel<Stored>& kernel) {
 // Then sums each label position's rows. Each lane looks up one of 32 frames, for the whole warp.
 template <typename Stored>
 WRNNT_INLINE void run(const ScatterPositionsKernel<Stored>& kernel) {
-  constexpr int kAhead = 16 / sizeof(Stored);
+  constexpr int kAhead = 16 / sizeof(Stored);  // rows that a part loads together
   const JointTile<Stored>& tile = kernel.tile;
   const TileEnds ends = tile.ends();
   for_each_slice(tile.octets(), tile.predictor_rows(ends), [&](int row, SliceLane me) {
     const PositionCells cells = tile.position_cells(ends, row);
     if (cells.begin >= cells.end && tile.hidden.first > 0) return;
     Octet<RealOf<Stored>> sum = {};
+    const Team<kWarp> warp = {me.lane};
+    int next = tile.row_at(cells, cells.begin + me.lane);
     for (int first = cells.begin; first < cells.end; first += kWarp) {
-      const int looked_up = tile.row_at(cells, first + me.lane);
-      const int end = Team<kWarp>{me.lane}.maximum(looked_up < 0 ? 0 : me.lane + 1);
-      for (int turn = 0; turn < end; turn += kAhead * kScatterParts) {
-        Octet<Stored> loaded[kAhead] = {};
+      const int looked_up = next;
+      next = tile.row_at(cells, first + kWarp + me.lane);
+      const int begin = kWarp - warp.maximum(looked_up < 0 ? 0 : kWarp - me.lane);
+      const int end = warp.maximum(looked_up < 0 ? 0 : me.lane + 1);
+      for (int turn = begin + me.part; turn - me.part < end; turn += kAhead * kScatterParts) {
+        int rows[kAhead];
+        Octet<Stored> loaded[kAhead];
 #pragma unroll
         for (int k = 0; k < kAhead; ++k) {
-          const int source = shuffle(looked_up, turn + k * kScatterParts + me.part);
-          if (source >= 0) loaded[k] = tile.units_of(source)[me.octet];
+          rows[k] = shuffle(looked_up, lesser(turn + k * kScatterParts, end - 1));
+          loaded[k] = tile.units_of(greater(rows[k], 0))[me.octet];
         }
 #pragma unroll
-        for (int k = 0; k < kAhead; ++k) sum = sum + widen(loaded[k]);
+        for (int k = 0; k < kAhead; ++k) {
+          if (turn + k * kScatterParts < end && rows[k] >= 0) sum = sum + widen(loaded[k]);
+        }
       }
     }
     store_parts(tile, tile.predictor_gradient, row, me, sum);

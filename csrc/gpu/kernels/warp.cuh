@@ -26,6 +26,15 @@ WRNNT_INLINE Weight<Real> shuffle(Weight<Real> weight, int source) {
 // handling of divergence. All 32 lanes must call it together.
 WRNNT_INLINE int warp_in_block() { return shuffle(int(threadIdx.x / kWarp), 0); }
 
+// Starts to bring a line into the L2 cache, where the GPU has a way to.
+WRNNT_INLINE void prefetch(const void* address) {
+#ifdef WRNNT_CUDA
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+#else
+  (void)address;
+#endif
+}
+
 // Blocks start in order. A kernel that counts them backwards reads first what the one before it,
 // usually a matrix product, wrote last, and so finds that still in the cache.
 WRNNT_INLINE unsigned block_from_end() { return gridDim.x - 1 - blockIdx.x; }

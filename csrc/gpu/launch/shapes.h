@@ -128,7 +128,7 @@ int joint_scatter(Gpu gpu, const JointTile<Stored>& tile) {
   // Enough to fill any card. Most of the states' rows may lie outside the tile.
   const auto blocks = [&](Offset rows_each) {
     const Offset groups = divide_up(layout.utterances * rows_each, kScatterRows);
-    return lesser(groups * divide_up(tile.octets(), kSliceOctets), 8192LL);
+    return lesser(groups * divide_up(tile.octets(), kSliceOctets), 4096LL);
   };
   const int status = launch(gpu, blocks(layout.frames), ScatterFramesKernel<Stored>{tile});
   if (status != WRNNT_OK) return status;

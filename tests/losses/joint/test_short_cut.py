@@ -1,8 +1,11 @@
-"""Half-precision tiles as a GPU takes them: through the stages, and by the short cut."""
+"""Tiles as a GPU takes them: through the stages, and by the short cut."""
+
+import contextlib
+import math
 
 import pytest
 import torch
-from harness import autocast, half_dtypes, needs_torch, on, uneven_weights
+from harness import autocast, needs_torch, on, uneven_weights
 from reference import assert_same_bits
 
 import warp_rnnt
@@ -21,6 +24,8 @@ def as_on_a_gpu(device, monkeypatch):
     """Gives a CPU the products that only a GPU's torch has."""
     monkeypatch.setattr(dispatch, "_jobs", {})
     if device.type == "cuda":
+        if not layer.has_wide_products(device, torch.float16):
+            pytest.skip("this BLAS cannot multiply half matrices into float32")
         return
     real_mm = torch.mm
 
@@ -30,37 +35,40 @@ def as_on_a_gpu(device, monkeypatch):
         return real_mm(left, right, **keywords)
 
     monkeypatch.setattr(torch, "mm", mm)
-    monkeypatch.setattr(layer, "_widens", lambda *_: False)
-    for module in joint_loss, layer_gradient:
-        monkeypatch.setattr(module, "has_wide_products", lambda _, dtype: dtype.itemsize == 2)
+    monkeypatch.setattr(layer, "_is_cuda", lambda _: True)
+    for module in layer, layer_gradient:
+        monkeypatch.setattr(module, "CPU", torch.device("meta"))
+        monkeypatch.setattr(module, "has_wide_products", lambda *_: True)
 
 
 def step(problem, device, dtype, **options):
     """Whether the short cut was taken, and the costs and gradients."""
     leaves = problem.to(device).with_leaves()
     torch.manual_seed(0)
-    with autocast(device, dtype):
+    with autocast(device, dtype) if dtype.itemsize == 2 else contextlib.nullcontext():
         costs = warp_rnnt.joint_rnnt_loss(*leaves, check=device.type == "cuda", **options)
     weights = uneven_weights(len(costs)).to(device)
     first = torch.autograd.grad(costs, leaves.leaves(), weights, retain_graph=True)
     for again, before in zip(torch.autograd.grad(costs, leaves.leaves(), weights), first):
         assert_same_bits(again, before)
-    return "ShortCut" in costs.grad_fn.name(), [costs, *first]
+    return "ShortCut" in type(costs.grad_fn).__name__, [costs, *first]
 
 
 @on("cpu", "gpu")
-@half_dtypes
-@pytest.mark.parametrize("halves", [(), NAMES[:2], NAMES], ids=["float32", "states", "all"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("converted", [0, 2, 4], ids=["none", "states", "all"])
 @pytest.mark.parametrize(
     "options",
     [{}, {"dropout": 0.2, "activation": "gelu"}, {"durations": (0, 1, 2)}, {"hat": True}],
     ids=str,
 )
-def test_short_cut_gives_the_stages_bits(device, dtype, halves, options, monkeypatch):
+def test_short_cut_gives_the_stages_bits(device, dtype, converted, options, monkeypatch):
     require_products(device, dtype)
     problem = random_problem(SIZES, width=24, vocabulary=13)
     problem.labels.clamp_(max=9)
-    problem = problem._replace(**{name: getattr(problem, name).to(dtype) for name in halves})
+    if dtype == torch.float64 and converted < 4:  # Without autocast, all have one dtype.
+        dtype = torch.float32
+    problem = problem._make([*(x.to(dtype) for x in problem[:converted]), *problem[converted:]])
     taken, results = step(problem, device, dtype, **options)
     monkeypatch.setattr(dispatch, "_jobs", {})
     monkeypatch.setattr(dispatch, "_with_short_cut", lambda job, _: job)
@@ -73,13 +81,18 @@ def test_short_cut_gives_the_stages_bits(device, dtype, halves, options, monkeyp
 @pytest.mark.parametrize("memory_budget", [None, 20_000])
 @pytest.mark.parametrize("width", [13, 24, 136])
 @pytest.mark.parametrize("product_elements", [2**23, 100])
-def test_gradients_are_right(device, memory_budget, width, product_elements, monkeypatch):
-    require_products(device, torch.bfloat16)
+@pytest.mark.parametrize(
+    ("dtype", "bound"), [(torch.bfloat16, 2**-6), (torch.float32, 1e-5)], ids=str
+)
+def test_gradients_are_right(
+    device, memory_budget, width, product_elements, dtype, bound, monkeypatch
+):
+    require_products(device, dtype)
     monkeypatch.setattr(layer_gradient, "_PRODUCT_ELEMENTS", product_elements)
     problem = random_problem(SIZES, width=width, vocabulary=21)
-    results = step(problem, device, torch.bfloat16, memory_budget=memory_budget)[1]
+    results = step(problem, device, dtype, memory_budget=memory_budget)[1]
     for name, actual, true in zip(NAMES, results[1:], exact(problem)[1]):
-        assert error(actual.cpu(), true) < 2 * torch.finfo(torch.bfloat16).eps, name
+        assert error(actual.cpu(), true) < bound, name
 
 
 @pytest.mark.parametrize("memory_budget", [None, 20_000])
@@ -94,3 +107,66 @@ def test_frozen_inputs(device, memory_budget, only):
         costs = warp_rnnt.joint_rnnt_loss(*problem, **options)
     costs.backward(uneven_weights(len(SIZES)).to(device))
     assert error(leaf.grad.cpu(), expected) < 1e-5
+
+
+@on("cpu", "gpu")
+@pytest.mark.parametrize("moved", range(4), ids=NAMES)
+def test_inputs_may_move_between_the_passes(device, moved):
+    """As FSDP's parameters do, when it frees them and gathers them again."""
+    require_products(device, torch.bfloat16)
+    problem = random_problem(SIZES)
+    expected = step(problem, device, torch.bfloat16)[1][1:]
+    leaves = problem.to(device).with_leaves()
+    with autocast(device, torch.bfloat16):
+        costs = warp_rnnt.joint_rnnt_loss(*leaves, check=False)
+    old, leaves[moved].data = leaves[moved].data, leaves[moved].data.clone()
+    old.fill_(math.nan)
+    gradients = torch.autograd.grad(costs, leaves.leaves(), uneven_weights(3).to(device))
+    for actual, wanted in zip(gradients, expected):
+        assert_same_bits(actual, wanted)
+
+
+@on("cpu", "gpu")
+def test_hooks_see_the_tile(device):
+    require_products(device, torch.bfloat16)
+    problem, shapes = random_problem(SIZES, vocabulary=24), []
+    expected = step(problem, device, torch.bfloat16)[1]
+
+    def pack(tensor):
+        shapes.append(tensor.shape)
+        return tensor.clone()
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, torch.clone):
+        results = step(problem, device, torch.bfloat16)[1]
+    assert (problem.logits().numel() // 24, 24) in shapes
+    for actual, wanted in zip(results, expected):
+        assert_same_bits(actual, wanted)
+
+
+@on("cpu", "gpu")
+def test_a_bad_label_is_named(device, monkeypatch):
+    require_products(device, torch.bfloat16)
+    # Only on a GPU does a checked batch stay padded.
+    describe = joint_loss.JointLoss.describe
+    monkeypatch.setattr(
+        joint_loss.JointLoss,
+        "describe",
+        lambda self, *x: describe(self, *x[:2], x[2]._replace(check=False), x[3]),
+    )
+    problem = random_problem(SIZES)
+    problem.labels[1, 2] = 99
+    with autocast(device, torch.bfloat16), pytest.raises(ValueError, match=r"Utterance 1 .* 99"):
+        warp_rnnt.joint_rnnt_loss(*problem.to(device).with_leaves())
+    assert all(job.short_cut for job in dispatch._jobs.values())
+
+
+@pytest.mark.parametrize("memory_budget", [None, 20_000])
+def test_a_torch_without_wide_products(device, memory_budget, monkeypatch):
+    require_products(device, torch.bfloat16)
+    for module in layer, layer_gradient:
+        monkeypatch.setattr(module, "has_wide_products", lambda *_: False)
+    problem = random_problem(SIZES, vocabulary=21)
+    taken, results = step(problem, device, torch.bfloat16, memory_budget=memory_budget)
+    assert not taken
+    for name, actual, true in zip(NAMES, results[1:], exact(problem)[1]):
+        assert error(actual.cpu(), true) < 2**-6, name

@@ -46,7 +46,7 @@ def test_tanh_keeps_relative_precision(device, scale, dtype):
 )
 def test_any_width_and_vocabulary(device, width, vocabulary):
     problem = random_problem(width=width, vocabulary=vocabulary)
-    # Only the outputs of several tiles, or of a large one, are padded.
+    # On a CPU, the outputs of one small tile are not padded.
     for memory_budget in None, 40 * 4 * (width + vocabulary + 14):
         verify(problem, device, memory_budget=memory_budget, activation="sigmoid")
 
@@ -222,7 +222,7 @@ def test_gradcheck(device):
 @on("gpu")
 @pytest.mark.parametrize(("width", "vocabulary"), [(8, 1001), (4096, 2101)], ids=["tall", "wide"])
 def test_large_half_tiles_and_layers(device, width, vocabulary):
-    """Many logits sum the bias by a product, and a large weight is summed in pieces."""
+    """The product for the weight gives the bias too, and a large weight is summed in pieces."""
     sizes = [(401, 50), (333, 60)] if width == 8 else [(9, 4), (7, 2)]
     problem = random_problem(sizes, width=width, vocabulary=vocabulary)
     with autocast(device, torch.float16):

@@ -8,6 +8,7 @@ the same kernels as the stages would.
 from __future__ import annotations
 
 from abc import abstractmethod
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Sequence
 
 import torch
@@ -33,7 +34,6 @@ if TYPE_CHECKING:
 _call, _indices, _rows, _incoming = map(packer, (CCall, CIndices, CRows, CIncoming))
 _joint, _hidden, _copy = map(packer, (CJoint, CHidden, CCopy))
 _NO_OTHER_INDICES = (0,) * 6
-_FLOAT32 = DTYPES[torch.float32]
 
 
 class _NativeShortCut(ShortCut):
@@ -101,6 +101,8 @@ class _NativeShortCut(ShortCut):
 class RowsShortCut(_NativeShortCut):
     """For a first input that holds every score."""
 
+    reread = itemgetter(0, -1)
+
     def __init__(self, solver: NativeSolver, columns: int) -> None:
         super().__init__(solver)
         self.columns = columns
@@ -124,20 +126,22 @@ class RowsShortCut(_NativeShortCut):
 
 
 class JointShortCut(_NativeShortCut):
-    """For a fused joint that has a bias, and one tile in half precision."""
+    """For a fused joint whose only tile has ones beside its hidden units."""
+
+    reread = itemgetter(0, 1, 4, 5)  # not the layer, which FSDP moves between the passes
 
     def __init__(self, solver: NativeSolver, tile: OneTile) -> None:
         super().__init__(solver)
         self.tile, self.dtype = tile, solver.problem.scores.dtype
         outputs, width, padded, columns = tile[:4]
-        states, weight, bias, half = (DTYPES[x] for x in (*tile.dtypes, self.dtype))
+        states, weight, bias, own, real = (DTYPES[x] for x in (*tile.dtypes, self.dtype, self.real))
         # The structs' fields after their addresses.
         numbers = dropout_numbers(tile.dropout)
         self.joint = (*numbers, ACTIVATIONS.index(tile.activation), width, states)
-        self.weight_in = 0.0, weight, outputs, width, 0, half, padded, width, False
-        self.bias_in = float("-inf"), bias, outputs, 1, 0, half, padded, 1, False
-        self.weight_out = 0.0, _FLOAT32, padded, columns, 0, weight, outputs, width, False
-        self.bias_out = 0.0, _FLOAT32, padded, columns, width, bias, outputs, 1, False
+        self.weight_in = 0.0, weight, outputs, width, 0, own, padded, width, False
+        self.bias_in = float("-inf"), bias, outputs, 1, 0, own, padded, 1, False
+        self.weight_out = 0.0, real, padded, columns, 0, weight, outputs, width, False
+        self.bias_out = 0.0, real, padded, columns, width, bias, outputs, 1, False
 
     def _run(self, name: str, *arguments: Any) -> None:
         status = self.functions[name](*arguments)
@@ -146,11 +150,10 @@ class JointShortCut(_NativeShortCut):
 
     def addresses(self, inputs: Sequence[Any], indices: Sequence[Any]) -> list[int] | None:
         encoder, predictor, weight, bias, seed = inputs
-        # The tile is not a saved tensor, so it must not be kept from hooks that would offload it.
-        if may_have_hooks() or not (
-            encoder.requires_grad == predictor.requires_grad == weight.requires_grad
-        ):
+        if may_have_hooks():  # They would not see the tile, and so could not offload it.
             return None
+        if not encoder.requires_grad == predictor.requires_grad == weight.requires_grad:
+            return None  # The stages leave out the products of what is frozen.
         found = plain_addresses((*indices[:3], encoder, predictor, weight, bias), self.device)
         if found is None or (found[3] | found[4]) % 16:
             return None
@@ -182,10 +185,15 @@ class JointShortCut(_NativeShortCut):
     def backward(self, saved: Sequence[Any], kept: Any, incoming: Tensor) -> Sequence[Any]:
         layer, hidden, units, logits, c_joint, c_hidden, c_rows = kept
         call = self._rows_gradient(saved[-1], c_rows, incoming, logits)
-        padded = self.tile.padded_outputs
+        outputs, width, padded, columns, dtypes = self.tile[:5]
         transposed = logits.as_strided((padded, self.rows), (1, padded))
-        product = torch.mm(transposed, hidden, out_dtype=torch.float32)
-        weight, bias = torch.empty_like(saved[2]), torch.empty_like(saved[3])
+        if self.dtype != self.real:
+            product = torch.mm(transposed, hidden, out_dtype=self.real)
+        else:  # With `out`, autocast cannot change the dtype.
+            product = torch.empty(padded, columns, dtype=self.real, device=self.device)
+            torch.mm(transposed, hidden, out=product)
+        weight = torch.empty(outputs, width, dtype=dtypes[1], device=self.device)
+        bias = torch.empty(outputs, dtype=dtypes[2], device=self.device)
         weight_out = _copy(product.data_ptr(), weight.data_ptr(), *self.weight_out)
         bias_out = _copy(product.data_ptr(), bias.data_ptr(), *self.bias_out)
         self._run("copy_matrices", call, weight_out, bias_out)

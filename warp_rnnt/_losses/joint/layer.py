@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Iterator, NamedTuple, Sequence
 
@@ -30,6 +31,10 @@ def rounded_up(size: int) -> int:
     return (size + MULTIPLE - 1) // MULTIPLE * MULTIPLE
 
 
+def _is_cuda(weight: Tensor) -> bool:
+    return weight.device.type == "cuda"
+
+
 def _widens(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether torch makes float32 copies to work on a tile, so that it must go in parts."""
     return dtype not in _ELEMENT_BYTES and device == CPU
@@ -45,14 +50,48 @@ def tile_rows(weight: Tensor, dtype: torch.dtype, memory_budget: int) -> int:
             "It is in bytes: 256 MiB is 256 * 2**20."
         )
     budget = memory_budget or (_CPU_BUDGET if weight.device == CPU else _GPU_BUDGET)
-    rows: int
-    if dtype in _ELEMENT_BYTES:
-        rows = budget // row_bytes
-    elif _widens(weight.device, dtype):
-        rows = budget // row_bytes * _PARTS // (_PARTS + 2)  # room for one part in float32
-    else:
-        rows = budget // (row_bytes + 2 * ONES)
+    if _is_cuda(weight):
+        row_bytes += ONES * _ELEMENT_BYTES.get(dtype, 2)
+    rows: int = budget // row_bytes
+    if _widens(weight.device, dtype):
+        rows = rows * _PARTS // (_PARTS + 2)  # room for one part in float32
     return max(rows, 1)
+
+
+@functools.lru_cache(maxsize=None)
+def has_wide_products(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether this torch and BLAS can give the product of half matrices in float32."""
+    square = torch.zeros(MULTIPLE, MULTIPLE, dtype=dtype, device=device)
+    try:
+        torch.mm(square, square, out_dtype=torch.float32)
+    except (TypeError, RuntimeError):
+        return False
+    return True
+
+
+class Tiling(NamedTuple):
+    most_rows: int  # of a tile
+    is_single: bool  # whether one tile holds all the cells
+    # Ones beside the hidden units let the product for the weight's gradient give the bias's too.
+    with_ones: bool
+    outputs: int  # of the layer, perhaps padded
+
+
+def choose_tiling(inputs: Inputs, cells: int, dtype: torch.dtype, memory_budget: int) -> Tiling:
+    weight, bias = inputs[2:4]
+    (outputs, width), most_rows = weight.shape, tile_rows(weight, dtype, memory_budget)
+    is_small = cells <= most_rows and cells * outputs * width <= _SMALL_PRODUCT
+    # Without tensor cores, more columns cost a large product more than a second one does.
+    with_ones = (
+        bias is not None
+        and _is_cuda(weight)
+        and (is_small if dtype in _ELEMENT_BYTES else has_wide_products(weight.device, dtype))
+    )
+    # For a small product, a copy takes longer than BLAS's slower kernels lose.
+    is_copied = with_ones or weight.dtype != dtype or not is_small
+    return Tiling(
+        most_rows, cells <= most_rows, with_ones, rounded_up(outputs) if is_copied else outputs
+    )
 
 
 def _converted(
@@ -75,20 +114,11 @@ def _converted(
     return results
 
 
-def operands(
-    stages: Stages, inputs: Inputs, dtype: torch.dtype, only_tile: int | None
-) -> list[Tensor]:
-    """The states, weight and bias as tiles of `dtype` take them. Any added logits are -inf.
-
-    `only_tile` is the number of cells, if they all fit one tile.
-    """
+def operands(stages: Stages, inputs: Inputs, dtype: torch.dtype, outputs: int) -> list[Tensor]:
+    """The states, weight and bias as tiles of `dtype` take them. Any added outputs are -inf."""
     encoder, predictor, weight, bias = inputs[:4]
-    outputs, width = weight.shape
-    bias = weight.new_zeros(outputs) if bias is None else bias
-    # For a small product, a copy takes longer than BLAS's slower kernels lose.
-    is_small = only_tile is not None and only_tile * outputs * width <= _SMALL_PRODUCT
-    outputs = outputs if is_small and dtype in _ELEMENT_BYTES else rounded_up(outputs)
-    width = rounded_up(width)
+    bias = weight.new_zeros(weight.shape[0]) if bias is None else bias
+    width = rounded_up(weight.shape[1])
     # Under autocast, float32 states are added before anything is rounded, as plain torch would.
     states = dtype if encoder.dtype == predictor.dtype == dtype else real_dtype(dtype)
     shapes = (*encoder.shape[:2], width), (*predictor.shape[:2], width)
@@ -125,7 +155,7 @@ class Layer(NamedTuple):
             yield first, hidden, logits
 
     def parts(self, tile: Tensor) -> list[slice]:
-        """None, or its rows in runs so short that a float32 copy adds little to the budget."""
+        """Runs of rows whose float32 copies add little to the budget; none if it needs no copy."""
         if not _widens(tile.device, tile.dtype):
             return []
         step = max(self.most_rows // _PARTS, _LEAST_PART_ROWS)

@@ -42,8 +42,8 @@ from ..._core.loss import Loss
 from ..._core.operation import Inputs, Job
 from ..._core.options import Options, describe_scores
 from ..tdt import token_count
-from .layer import MULTIPLE, ONES, Layer, operands, rounded_up, tile_rows
-from .layer_gradient import LayerGradient, has_wide_products, piece_outputs
+from .layer import MULTIPLE, ONES, Layer, Tiling, choose_tiling, operands, tile_rows
+from .layer_gradient import LayerGradient, piece_outputs
 
 _NAMES = ("encoder", "predictor", "weight", "bias")
 
@@ -82,6 +82,11 @@ def _check_network(inputs: Inputs, settings: JointSettings) -> None:
     check_size("frames", encoder[0] * encoder[1])
     check_size("label positions", predictor[0] * predictor[1])
     check_size("symbols in its vocabulary", weight[0])
+
+
+def _tiling(job: Job, inputs: Inputs) -> Tiling:
+    settings = job.settings
+    return choose_tiling(inputs, job.problem.layout.rows(), settings.dtype, settings.memory_budget)
 
 
 def _select(
@@ -155,40 +160,34 @@ class JointLoss(Loss):
 
     def short_cut_rows(self, job: Job, inputs: Inputs) -> OneTile | None:
         (encoder, predictor, weight, bias, _), settings = inputs, job.settings
-        (outputs, width), dtype = weight.shape, settings.dtype
+        (outputs, width), tiling = weight.shape, _tiling(job, inputs)
         if (
-            bias is None
+            not (tiling.is_single and tiling.with_ones)
             or width % MULTIPLE
-            or {encoder.dtype, predictor.dtype} not in ({dtype}, {torch.float32})
             or outputs > piece_outputs(width + ONES)
-            or job.problem.layout.rows() > tile_rows(weight, dtype, settings.memory_budget)
-            or not has_wide_products(job.device, dtype)
+            or {encoder.dtype, predictor.dtype} not in ({settings.dtype}, {torch.float32})
         ):
             return None
-        sizes = outputs, width, rounded_up(outputs), width + ONES
+        sizes = outputs, width, tiling.outputs, width + ONES
         dtypes = encoder.dtype, weight.dtype, bias.dtype
         return OneTile(*sizes, dtypes, settings.activation, settings.dropout)
 
     def to_arcs(self, job: Job, stages: Stages, inputs: Inputs, kept: list[Tensor] | None) -> None:
-        settings, layout = job.settings, job.problem.layout
+        settings, layout, tiling = job.settings, job.problem.layout, _tiling(job, inputs)
         dtype, count = settings.dtype, layout.rows()
-        most_rows = tile_rows(inputs[2], dtype, settings.memory_budget)
-        is_only = count <= most_rows
-        tensors = operands(stages, inputs, dtype, count if is_only else None)
-        encoder, predictor, weight, bias = tensors
-        layer, selection = Layer(weight, bias, most_rows), None
-        if job.problem.options.windows and layout.kind == COMPACT and not is_only:
+        encoder, predictor, weight, bias = tensors = operands(stages, inputs, dtype, tiling.outputs)
+        layer, selection = Layer(weight, bias, tiling.most_rows), None
+        if job.problem.options.windows and layout.kind == COMPACT and not tiling.is_single:
             selection = _select(stages, stages.select_reachable, job, with_ranks=False)
             count = len(selection.cells)
         network = Network(encoder, predictor, settings.activation, settings.dropout, inputs[4])
         joint = stages.joint(network, selection)
-        # Even if it is not kept, so that BLAS sees one layout and gives the same bits.
-        with_ones = is_only and inputs[3] is not None and has_wide_products(job.device, dtype)
-        for first, hidden, logits in layer.tiles(count, with_ones):
+        # A single tile has its ones even if it is not kept, so that BLAS gives the same bits.
+        for first, hidden, logits in layer.tiles(count, tiling.with_ones and tiling.is_single):
             joint.hidden(hidden, first)
             layer.forward(hidden, logits)
             stages.rows_to_arcs(logits, None, *_listed(selection, first, logits.shape[0]))
-            if kept is not None and is_only:
+            if kept is not None and tiling.is_single:
                 opaque = opaque_dtype(dtype) if may_have_hooks() else dtype
                 kept += (*tensors, reinterpreted(hidden, opaque), reinterpreted(logits, opaque))
 
@@ -202,25 +201,23 @@ class JointLoss(Loss):
         needed: Sequence[bool],
     ) -> list[Tensor | None]:
         """The four gradients, perhaps padded or in the real dtype. None stands for zeros."""
-        settings, layout, device = job.settings, job.problem.layout, job.device
+        settings, layout, tiling = job.settings, job.problem.layout, _tiling(job, inputs)
         dtype, count = settings.dtype, layout.rows()
-        most_rows = tile_rows(inputs[2], dtype, settings.memory_budget)
-        only_tile = count if count <= most_rows else None
-        encoder, predictor, weight, bias = kept[:4] or operands(stages, inputs, dtype, only_tile)
-        layer, selection = Layer(weight, bias, most_rows), None
-        parameters = [x if wanted else None for x, wanted in zip(inputs[2:4], needed[2:4])]
-        layer_gradient = LayerGradient(stages, layer, *parameters)
+        encoder, predictor, weight, bias = kept[:4] or operands(
+            stages, inputs, dtype, tiling.outputs
+        )
+        layer, selection = Layer(weight, bias, tiling.most_rows), None
+        layer_gradient = LayerGradient(stages, layer, inputs[2].shape, needed[2:4])
         network = Network(encoder, predictor, settings.activation, settings.dropout, inputs[4])
         if kept:
             # If torch saw it overwritten, a retained graph could not unpack it again.
             tiles = iter([(0, reinterpreted(kept[4], dtype).data, reinterpreted(kept[5], dtype))])
         else:
-            with_ones = inputs[3] is not None and has_wide_products(device, dtype)
-            if layout.kind == COMPACT and only_tile is None:
+            if layout.kind == COMPACT and not tiling.is_single:
                 selection = _select(stages, stages.select_occupied, job, with_ranks=True)
                 count = len(selection.cells)
-            tiles = layer.tiles(count, with_ones)
-        joint, is_only = stages.joint(network, selection), count <= most_rows
+            tiles = layer.tiles(count, tiling.with_ones)
+        joint, is_only = stages.joint(network, selection), count <= tiling.most_rows
         states: list[Tensor] = []
         for first, hidden, logits in tiles:
             if not kept:
@@ -228,7 +225,7 @@ class JointLoss(Loss):
                 layer.forward(hidden, logits)
             listed = _listed(selection, first, logits.shape[0])
             stages.rows_gradient(logits, incoming, logits, None, *listed)
-            layer_gradient.add(logits, hidden, is_only)
+            layer_gradient.add(logits, hidden)
             if needed[0] or needed[1]:
                 layer.backward(logits, hidden)
                 states = states or [

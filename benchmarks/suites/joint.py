@@ -7,6 +7,7 @@ its weights by 8, which spreads logits about as widely as a trained model does.
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 from dataclasses import dataclass, replace
 from functools import partial
@@ -106,6 +107,10 @@ def _prepare(loss: Loss | None, case: JointCase, inputs: Inputs, **options: Any)
     library: Any = None if loss else importlib.import_module("warp_rnnt")
     options.update(case.options(inputs), dropout=case.dropout)
 
+    autocast: Any = partial(torch.autocast, inputs.encoder.device.type, dtype=case.dtype)
+    if case.dtype == torch.float32:
+        autocast = contextlib.nullcontext
+
     def costs() -> Any:
         if loss is None:
             return library.joint_rnnt_loss(*inputs, **options)
@@ -113,7 +118,7 @@ def _prepare(loss: Loss | None, case: JointCase, inputs: Inputs, **options: Any)
         return loss(linear(dropout(hidden, case.dropout), inputs.weight, inputs.bias), *inputs[4:])
 
     def step() -> Result:
-        with torch.autocast(inputs.encoder.device.type, dtype=case.dtype):
+        with autocast():
             result = costs()
         return result.detach(), torch.autograd.grad(result.sum(), inputs[:4])
 
@@ -178,9 +183,13 @@ def cases(settings: Settings) -> list[Case]:
         workloads.full("N=1, short", 1, 50, 10, 28).shrunk(settings.shrink),
     ]
     entrants = FUSED, PLAIN, UNCHECKED
-    rows += [
-        JointCase("Joint, small batches", w, entrants, (never_slower,), checked=32) for w in small
-    ]
+    for table, dtype in ("", torch.bfloat16), (", float32", torch.float32):
+        row = partial(JointCase, f"Joint, small batches{table}", dtype=dtype, checked=32)
+        rows += [row(workload, entrants, (never_slower,)) for workload in small]
+    # No padding to leave out, and little but products: the fused joint's worst case.
+    for workload in workloads.parakeet()[:2]:
+        full = workload.shrunk(settings.shrink)
+        rows.append(wide("Joint, no padding", full, (FUSED, PLAIN), (never_slower,), checked=2))
     third = Target(over(REGULAR.name), at_most=1 / 3)
     table = "Joint, windows of 20 frames"
     return [*rows, wide(table, medium, (FUSED, REGULAR), (third,), released=False, window=20)]

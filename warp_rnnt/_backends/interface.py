@@ -9,7 +9,7 @@ from typing import Any, Callable, Sequence
 import torch
 from torch import Tensor
 
-from .problem import Copy, Indices, Network, OneTile, Problem, Selection, Sums
+from .problem import Copy, Indices, Network, OneTile, Problem, Selection, Sums, matrix_shape
 
 
 class Joint(ABC):
@@ -105,8 +105,17 @@ class Stages(ABC):
     def list_selected(self, ranks: Tensor, cells: Tensor) -> None:
         """Fill a Selection's `cells` from its `ranks`."""
 
-    @abstractmethod
-    def copy(self, first: Copy, second: Copy | None = None) -> None: ...
+    def copy(self, *copies: Copy) -> None:
+        """One or two."""
+        for source, target, fill, first_column, adds in copies:
+            source, target = source.view(matrix_shape(source)), target.view(matrix_shape(target))
+            given = source[: len(target), first_column : first_column + target.shape[1]]
+            filled = target[: given.shape[0], : given.shape[1]]
+            if adds:
+                filled += given
+            else:
+                target.fill_(fill)
+                filled.copy_(given)
 
     @abstractmethod
     def joint(self, network: Network, selection: Selection | None) -> Joint: ...

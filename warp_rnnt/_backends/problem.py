@@ -163,7 +163,7 @@ class Copy(NamedTuple):
 
     source: Tensor
     target: Tensor
-    fill: float = 0.0  # for elements that the source lacks
+    fill: float = 0.0  # for elements that the source lacks; 0 with `adds`
     first_column: int = 0  # of the source
     adds: bool = False  # to what the target holds
 

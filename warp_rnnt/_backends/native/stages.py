@@ -180,9 +180,12 @@ class NativeStages(Stages):
     def list_selected(self, ranks: Tensor, cells: Tensor) -> None:
         self.solver.run("list_selected", self.call, own_address(ranks), own_address(cells))
 
-    def copy(self, first: Copy, second: Copy | None = None) -> None:
-        c_second = None if second is None else _c_copy(second, self.device)
-        self.solver.run("copy_matrices", self.call, _c_copy(first, self.device), c_second)
+    def copy(self, *copies: Copy) -> None:
+        if self.solver.gpu < 0:  # torch converts with the CPU's vector instructions
+            super().copy(*copies)
+            return
+        first, second, *_ = (*[_c_copy(copy, self.device) for copy in copies], None)
+        self.solver.run("copy_matrices", self.call, first, second)
 
     def joint(self, network: Network, selection: Selection | None) -> Joint:
         return _NativeJoint(self, network, selection)

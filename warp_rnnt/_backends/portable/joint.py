@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from ..interface import Joint
 from ..memory import chunks
-from ..problem import Copy, Network, Selection, dropout_numbers, matrix_shape, real_dtype
+from ..problem import Network, Selection, dropout_numbers, real_dtype
 from .plan import Plan
 
 _LEAK = 0.01  # torch's default for leaky_relu
@@ -126,13 +126,3 @@ class PortableJoint(Joint):
             sums[1].flatten(0, 1).index_add_(0, sources.predictor_row, gradient)
         encoder.copy_(sums[0])
         predictor.copy_(sums[1])
-
-
-def copy_matrix(copy: Copy) -> None:
-    source, target = (x.view(matrix_shape(x)) for x in (copy.source, copy.target))
-    given = source[: len(target), copy.first_column : copy.first_column + target.shape[1]]
-    rows, columns = given.shape
-    if not copy.adds:
-        target.fill_(copy.fill)[:rows, :columns] = given
-        return
-    target[:rows, :columns] += given

@@ -19,7 +19,6 @@ from ..problem import (
     MULTIBLANK,
     REGULAR,
     TDT,
-    Copy,
     Indices,
     Network,
     Problem,
@@ -29,7 +28,7 @@ from ..problem import (
 )
 from ..tensors import dense
 from . import sums as summed
-from .joint import PortableJoint, copy_matrix
+from .joint import PortableJoint
 from .lattice import Lattice, Move
 from .plan import Cells, Plan, float64_home
 from .rows import BLANK, LABEL, log_softmax, normalized, row_gradient, row_sums
@@ -321,11 +320,6 @@ class PortableStages(Stages):
 
     def list_selected(self, ranks: Tensor, cells: Tensor) -> None:
         cells.copy_(torch.nonzero(ranks[1:] > ranks[:-1], as_tuple=True)[0])
-
-    def copy(self, first: Copy, second: Copy | None = None) -> None:
-        copy_matrix(first)
-        if second is not None:
-            copy_matrix(second)
 
     def joint(self, network: Network, selection: Selection | None) -> Joint:
         return PortableJoint(self.plan, network, selection)

@@ -93,10 +93,8 @@ template <typename Real>
 WRNNT_INLINE void apply_slope(int activation, const Octet<Real>& x, Octet<Real>& gradient) {
   if (activation == WRNNT_TANH) {
     WRNNT_EACH_COLUMN(i) {
-      // 1 - tanh^2, without the subtraction
-      const Real decay = scaled_exponential<-2>(magnitude(x.at[i]));
-      const Real inverse = reciprocal(decay * Real(0.5) + Real(0.5));
-      gradient.at[i] *= decay * inverse * inverse;
+      const Real y = sigmoid<2>(-magnitude(x.at[i]));
+      gradient.at[i] *= y * (4 - 4 * y);  // 1 - tanh^2, with nothing that cancels
     }
   } else if (activation == WRNNT_SIGMOID || activation == WRNNT_SILU) {
     WRNNT_EACH_COLUMN(i) {

@@ -126,8 +126,10 @@ WRNNT_INLINE float exponential(float x) { return branchless_exponential<unsigned
 WRNNT_INLINE float magnitude(float x) { return fabsf(x); }
 WRNNT_INLINE double magnitude(double x) { return fabs(x); }
 #else
-WRNNT_INLINE float magnitude(float x) { return __builtin_fabsf(x); }
-WRNNT_INLINE double magnitude(double x) { return __builtin_fabs(x); }
+template <typename Real>
+WRNNT_INLINE Real magnitude(Real x) {
+  return greater(x, -x);
+}
 #endif
 
 template <typename Real>

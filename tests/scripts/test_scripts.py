@@ -82,7 +82,7 @@ def test_every_suite_is_right_and_judges_its_targets(tmp_path):
     )
 
     rows = json.loads(results.read_text())["rows"]
-    assert len({row["table"] for row in rows}) == 14
+    assert len({row["table"] for row in rows}) == 16
     assert all(row["figures"]["cost_error"] < 1e-2 for row in rows)
     ratios = [t for row in rows for t in row["targets"] if t["figure"].startswith("ours / ")]
     assert all(target["value"] > 0 for target in ratios)

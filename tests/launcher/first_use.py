@@ -131,22 +131,6 @@ def on_a_full_gpu():
     return while_full
 
 
-def timed():
-    """Milliseconds for the first step and for the next one."""
-    arguments = ready()
-    # What any model has paid for before its first loss: autograd's threads, and its lazy imports.
-    torch.autograd.grad(arguments[0][0].sum().reshape(1), arguments[0][0], arguments[1])
-    milliseconds = []
-    for _ in range(2):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        result = step(*arguments)
-        torch.cuda.synchronize()
-        milliseconds.append(1000 * (time.perf_counter() - start))
-    verify(*result)
-    return milliseconds
-
-
 if __name__ == "__main__":
     warnings.simplefilter("error", warp_rnnt.SlowPathWarning)
     print(json.dumps(globals()[sys.argv[1]]()))

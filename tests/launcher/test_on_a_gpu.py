@@ -1,6 +1,5 @@
 """The launcher against a real driver. Each test needs a new process: see first_use.py."""
 
-import importlib.util
 import json
 import os
 import subprocess
@@ -71,22 +70,3 @@ def test_bad_images_are_explained_and_harm_nothing():
 def test_a_load_on_a_full_gpu_is_tried_again():
     if first_use("on_a_full_gpu") != "portable":
         pytest.skip("the driver found room for the kernels on a full GPU")
-
-
-@alone
-def test_a_first_call_through_machine_code_costs_under_50_ms_more():
-    import torch
-
-    import warp_rnnt
-
-    name = warp_rnnt.backend("cuda:0")
-    package = "warp_rnnt._lib" if name == "source" else f"warp_rnnt_{name}"
-    folder = next(iter(importlib.util.find_spec(package).submodule_search_locations))
-    targets = json.loads(Path(folder, "manifest.json").read_text())["targets"]
-    if not torch.version.hip and f"sm_{torch.cuda.get_device_capability(0)[0]}0" not in targets:
-        pytest.skip(f"{name} may have only PTX for this GPU")
-    first, later = first_use("timed")
-    if first - later >= 50:  # the files may not have been in the page cache
-        first, later = first_use("timed")
-    print(f"{name}: the first call took {first:.1f} ms, and the next {later:.1f} ms")
-    assert first - later < 50

@@ -1,7 +1,7 @@
 """What loading the kernels adds to a new process's first step.
 
-The target is under 50 ms for a variant that has machine code for the GPU. From PTX it takes seconds,
-until the driver has cached the result. Run it twice, so that the files are in the page cache.
+The target is under 50 ms for a variant that has machine code for the GPU. From PTX it takes
+seconds, until the driver has cached the result. Run it twice, so that the page cache is warm.
 """
 
 from __future__ import annotations

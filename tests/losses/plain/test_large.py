@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from harness import both_inputs, half_dtypes, require_memory, step, verify, zeros_batch
+from harness import TORCH, both_inputs, half_dtypes, require_memory, step, verify, zeros_batch
 from reference import Reference, assert_cost, assert_gradient, random_batch, uniform_cost
 
 import warp_rnnt
@@ -84,7 +84,10 @@ def largest_allocation(device, work):
         return torch.cuda.max_memory_allocated() - before
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
-    return max(e.cpu_memory_usage for e in profile.function_events if not e.cpu_children)
+    if TORCH < (1, 13):
+        return max(e.cpu_memory_usage for e in profile.function_events if not e.cpu_children)
+    # An operator's own figure includes whatever was freed in the same microsecond.
+    return max(e.nbytes() for e in profile.kineto_results.events() if e.name() == "[memory]")
 
 
 @half_dtypes

@@ -107,6 +107,13 @@ def autocast(device, dtype):
     return torch.autocast(device.type, dtype=dtype)
 
 
+def memory_events(work):
+    """The profiler's record of each allocation and release during `work`."""
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        work()
+    return [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
+
+
 def peak_bytes(device, work):
     """The most that torch's allocator holds during `work`, beyond what it held before."""
     if device.type == "cuda":
@@ -120,11 +127,8 @@ def peak_bytes(device, work):
         return peak - before[f"{kind}_bytes.all.current"]
     if TORCH < (2, 4):
         pytest.skip("the profiler's list of allocations needs torch 2.4")
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        work()
-    events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
-    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return int(torch.tensor(changes).cumsum(0).max())
+    events = sorted(memory_events(work), key=lambda event: event.start_ns())
+    return int(torch.tensor([event.nbytes() for event in events]).cumsum(0).max())
 
 
 def check_ops(run):

@@ -5,7 +5,16 @@ import random
 
 import pytest
 import torch
-from harness import TORCH, both_inputs, half_dtypes, require_memory, step, verify, zeros_batch
+from harness import (
+    TORCH,
+    both_inputs,
+    half_dtypes,
+    memory_events,
+    require_memory,
+    step,
+    verify,
+    zeros_batch,
+)
 from reference import Reference, assert_cost, assert_gradient, random_batch, uniform_cost
 
 import warp_rnnt
@@ -82,12 +91,11 @@ def largest_allocation(device, work):
         torch.cuda.reset_peak_memory_stats()
         work()
         return torch.cuda.max_memory_allocated() - before
+    if TORCH >= (1, 13):  # An operator's own figure includes what was freed in its microseconds.
+        return max(event.nbytes() for event in memory_events(work))
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
-    if TORCH < (1, 13):
-        return max(e.cpu_memory_usage for e in profile.function_events if not e.cpu_children)
-    # An operator's own figure includes whatever was freed in the same microsecond.
-    return max(e.nbytes() for e in profile.kineto_results.events() if e.name() == "[memory]")
+    return max(e.cpu_memory_usage for e in profile.function_events if not e.cpu_children)
 
 
 @half_dtypes

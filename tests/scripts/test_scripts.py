@@ -67,7 +67,8 @@ def test_a_peer_that_misbehaves_costs_only_its_own_cells(tmp_path):
 def test_the_first_call_is_timed_on_the_back_end_in_use():
     report = python(ROOT / "benchmarks/first_call.py")
     times = r"first step [\d.]+ ms, second step [\d.]+ ms\n"
-    assert re.fullmatch(f"{warp_rnnt.backend('cpu')}: {times}", report)
+    verdict = r"-?[\d.]+ ms more \(< 50: (met|MISSED)\)\n"
+    assert re.fullmatch(f"{warp_rnnt.backend('cpu')}: {times}{verdict}", report)
 
 
 def test_every_suite_is_right_and_judges_its_targets(tmp_path):

@@ -28,6 +28,10 @@ PX, PY = _random(N, U, T + 1), _random(N, U + 1, T).flip(2)
 
 PENALTIES = {"fastemit_lambda": 0.25, "delay_penalty": 0.125}
 
+DURATIONS = [0, 2, 1]
+TDT = _random(N, T, U + 1, V + len(DURATIONS)), LABELS, *LENGTHS
+WINDOWS = torch.tensor([[0, 1], [1, 3], [2, 3]]).repeat(N, 1, 1)
+
 
 def calls():
     """(function, arguments, keywords)"""
@@ -65,6 +69,23 @@ def calls():
     yield fast + "mutual_information_recursion", (PX, PY, BOUNDARY, True), {}
     yield fast + "get_rnnt_prune_ranges", (PX.exp(), PY.exp(), BOUNDARY, 2), {}
     yield fast + "do_rnnt_pruning", (AM, LM, RANGES), {}
+    yield fast + "get_rnnt_logprobs", (LM, AM, SYMBOLS, 0, "modified", BOUNDARY), {}
+    yield fast + "get_rnnt_logprobs_smoothed", (LM, AM, SYMBOLS, 0), {"rnnt_type": "modified"}
+    yield fast + "get_rnnt_logprobs_joint", (LOGITS, SYMBOLS, 0, BOUNDARY, "constrained"), {}
+    pruned = LOGITS[:, :, :3], SYMBOLS, RANGES, 0, BOUNDARY
+    yield "warp_rnnt.compat.k2.rnnt_loss_pruned", pruned, {"use_hat_loss": True}
+    yield "warp_rnnt.compat.k2.rnnt_loss", (LOGITS, SYMBOLS, 0, BOUNDARY), {}
+
+    yield loss, PADDED, {"from_logits": True, "topology": "constrained", "hat": True, **PENALTIES}
+    yield loss, PADDED, {"from_logits": False, "topology": "modified"}
+    yield "warp_rnnt.tdt_loss", (*TDT, DURATIONS), {"sigma": 0.125, "fastemit_lambda": 0.25}
+    yield "warp_rnnt.align", PADDED, {"from_logits": True, "topology": "modified"}
+    yield "warp_rnnt.align", TDT, {"from_logits": True, "durations": DURATIONS}
+    yield joint, JOINT, {"activation": "gelu", "topology": "modified", "hat": True}
+    yield joint, (*STATES, _random(V + 3, H), None, LABELS, *LENGTHS), {"durations": DURATIONS}
+    apart = TDT[0][..., :V], TDT[0][..., V:], LABELS, *LENGTHS
+    yield "warp_rnnt.compat.transformers.tdt_loss", (*apart, 4, DURATIONS, 0.125), {}
+    yield "warp_rnnt.compat.transformers.rnnt_loss", (*PADDED, 4), {}
 
 
 def modules():
@@ -77,6 +98,17 @@ def modules():
     yield "warp_rnnt.TransducerJoint", (H, V, False), {"activation": "relu"}, call
     yield "warp_rnnt.compat.torchaudio.RNNTLoss", (0, 0.25, "sum"), {}, PADDED
     yield "warp_rnnt.compat.warprnnt_pytorch.RNNTLoss", (4, "sum", 0.25), {}, PADDED
+    hat = {"topology": "constrained", "hat": True}
+    yield "warp_rnnt.TransducerLoss", (), {"from_logits": True, **hat}, (*PADDED, WINDOWS)
+    yield "warp_rnnt.TransducerJoint", (H, V), {"activation": "silu", **hat}, call
+    yield "warp_rnnt.TransducerJoint", (H, V), {"durations": DURATIONS, "sigma": 0.125}, call
+    jumps = {"sigma": 0.125, "reduction": "mean", "average_frames": True, "fastemit_lambda": 0.25}
+    yield "warp_rnnt.TDTLoss", (DURATIONS,), {"blank": 4, **jumps}, TDT
+    yield "warp_rnnt.MultiblankLoss", ({4: 2},), jumps, PADDED
+    nemo = "warp_rnnt.compat.nemo."
+    yield nemo + "RNNTLossNumba", (4, "sum", 0.25, 0.5), {}, PADDED
+    yield nemo + "TDTLossNumba", (4, DURATIONS), {"sigma": 0.125, "clamp": 0.5}, TDT
+    yield nemo + "MultiblankRNNTLossNumba", (7, [2, 3]), {"sigma": 0.125}, TDT
 
 
 _AMPERE = {"gpus": ["sm_86"], "cuda_driver": "12.2", "torch": {"version": "2.1.0", "cuda": "12.1"}}
@@ -91,4 +123,17 @@ MACHINES = [
     ({"torch": {"version": "2.0.1", "cuda": "11.8", "hip": None, "targets": ["sm_80"]}}, {}),
     ({"gpus": ["sm_70"], "cuda_driver": "9.1"}, {}),
     ({}, {}),
+    (
+        {
+            "os": "windows",
+            "gpus": ["sm_89"],
+            "torch": {"version": "2.1.0+cu118"},
+            "cuda_driver": "12.4",
+        },
+        {},
+    ),
+    ({"cpu": "aarch64", "gpus": ["sm_87"], "cuda_driver": "12.2"}, {}),
+    ({"gpus": ["sm_37"], "cuda_driver": "10.2"}, {}),
+    ({"gpus": ["gfx1201", "gfx1036"], "torch": {"version": "2.10.0", "hip": "7.1"}}, {}),
+    ({"os": "macos", "cpu": "arm64"}, {}),
 ]

@@ -8,10 +8,15 @@ import pytest
 DATA = Path(__file__).parent / "data"
 
 
+def _with_integer_keys(pairs):
+    """JSON has made text of the columns in `big_blanks`."""
+    return {int(key) if key.isdigit() else key: value for key, value in pairs}
+
+
 def rows(table):
     """A table's rows, from every release. row["folder"] is the release's folder."""
     found = [
-        {**json.loads(line), "folder": path.parent}
+        {**json.loads(line, object_pairs_hook=_with_integer_keys), "folder": path.parent}
         for path in sorted(DATA.glob(f"*/{table}.jsonl"))
         for line in path.read_text().splitlines()
     ]

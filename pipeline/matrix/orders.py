@@ -61,8 +61,8 @@ def _order(matrix: Matrix, variant: Variant, environ: Mapping[str, str]) -> Orde
 
 
 def visible_gpus(platform: str) -> list[str]:
-    from warp_rnnt._selection.probe import probe
-    from warp_rnnt._selection.targets import chip
+    from warp_rnnt._install.selection.probe import probe
+    from warp_rnnt._install.selection.targets import chip
 
     return [chip(gpu) for gpu in probe(None).machine.gpus_of(platform)]
 

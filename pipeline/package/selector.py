@@ -22,8 +22,9 @@ backend-path = ["."]
 def build_sdist(out_dir: Path, available: Iterable[str] | None = None) -> Path:
     """Write the sdist. Given `available`, it asks by itself for those variants' wheels only."""
     files = {
-        **read_sources("LICENSE", "warp_rnnt/_version.py", "warp_rnnt/_selection"),
+        **read_sources("LICENSE", "warp_rnnt/_version.py", "warp_rnnt/_install/selection"),
         "warp_rnnt/__init__.py": b"",
+        "warp_rnnt/_install/__init__.py": b"",
         # Without this field uv trusts the sdist's empty requirements and installs no variant.
         "PKG-INFO": metadata("Dynamic: Requires-Dist"),
         "pyproject.toml": _PYPROJECT,

@@ -15,10 +15,10 @@ import tarfile
 import zipfile
 from pathlib import Path
 
-from warp_rnnt._selection.choice import OVERRIDE, choose, read_override
-from warp_rnnt._selection.fields import SelectionError
-from warp_rnnt._selection.probe import probe, torch_on_disk
-from warp_rnnt._selection.variant import read_matrix
+from warp_rnnt._install.selection.choice import OVERRIDE, choose, read_override
+from warp_rnnt._install.selection.fields import SelectionError
+from warp_rnnt._install.selection.probe import probe, torch_on_disk
+from warp_rnnt._install.selection.variant import read_matrix
 from warp_rnnt._version import __version__
 
 _ROOT = Path(__file__).parent

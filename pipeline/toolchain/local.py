@@ -67,7 +67,7 @@ def choose_compiler(environ: Mapping[str, str]) -> tuple[GpuCompiler | None, str
 
     platform = next(iter(found))
     if len(found) > 1:
-        from warp_rnnt._selection.probe import torch_on_disk
+        from warp_rnnt._install.selection.probe import torch_on_disk
 
         torch = torch_on_disk()
         platform = (torch and torch.platform) or max(found, key=lambda p: bool(visible_gpus(p)))

@@ -11,7 +11,7 @@ from pipeline.commands import views
 from pipeline.matrix import orders, variants
 from pipeline.support.project import VERSION
 from pipeline.support.system import run
-from warp_rnnt._selection.targets import has_machine_code
+from warp_rnnt._install.selection.targets import has_machine_code
 
 from .helpers import MATRIX
 

@@ -86,7 +86,7 @@ def test_with_both_compilers_the_request_or_the_card_decides(bare, tmp_path, mon
 
     for program in ("nvcc", "hipcc"):
         script(tmp_path / "path" / program, "")
-    monkeypatch.setattr("warp_rnnt._selection.probe.torch_on_disk", lambda: None)
+    monkeypatch.setattr("warp_rnnt._install.selection.probe.torch_on_disk", lambda: None)
     monkeypatch.setattr(local, "visible_gpus", lambda name: ["gfx90a"] * (name == "rocm"))
     assert [platform(request) for request in ("", "CUDA", "cpu")] == ["rocm", "cuda", None]
 

@@ -7,12 +7,12 @@ import torch
 from machines.fake_machine import CRASH, VERSION, WINDOWS
 
 import warp_rnnt
-from warp_rnnt._cli import diagnosis, doctor, worker
-from warp_rnnt._cli.diagnosis import Check
-from warp_rnnt._cli.survey import Survey
 from warp_rnnt._install import installed
-from warp_rnnt._selection.child import Outcome
-from warp_rnnt._selection.machine import Machine, Torch
+from warp_rnnt._install.commands import diagnosis, doctor, worker
+from warp_rnnt._install.commands.diagnosis import Check
+from warp_rnnt._install.commands.survey import Survey
+from warp_rnnt._install.selection.child import Outcome
+from warp_rnnt._install.selection.machine import Machine, Torch
 
 
 def report(fake):

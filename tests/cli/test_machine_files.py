@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from warp_rnnt._cli import main
-from warp_rnnt._selection.machine import Machine, Torch, read_machine
+from warp_rnnt._install.commands import main
+from warp_rnnt._install.selection.machine import Machine, Torch, read_machine
 
 L4 = {
     "os": "linux",

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.slow
 # A read-only file system cannot be had without privileges, and root may write anywhere else.
 WITHOUT_A_TEMPORARY_FOLDER = (
     "import sys, tempfile; tempfile._candidate_tempdir_list = lambda: ['no such folder']; "
-    "from warp_rnnt._cli import main; sys.exit(main())"
+    "from warp_rnnt._install.commands import main; sys.exit(main())"
 )
 
 

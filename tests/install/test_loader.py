@@ -18,10 +18,10 @@ from emulator import stand_in
 from machines.fake_machine import DRIVER, VERSION, WINDOWS, linux_only, split_line
 
 import warp_rnnt
-from warp_rnnt._cli import doctor, survey, worker
 from warp_rnnt._install import gpu, host, installed, loader, repair, runtime
-from warp_rnnt._selection.child import Outcome
-from warp_rnnt._selection.machine import Torch
+from warp_rnnt._install.commands import doctor, survey, worker
+from warp_rnnt._install.selection.child import Outcome
+from warp_rnnt._install.selection.machine import Torch
 
 GPU, SECOND_GPU = torch.device("cuda", 0), torch.device("cuda", 1)
 LOAD = b"cuModuleLoadDataEx"

@@ -5,8 +5,8 @@ import sys
 import pytest
 from machines.fake_machine import CRASH, DRIVER, WINDOWS, linux_only
 
-from warp_rnnt._selection.machine import Torch
-from warp_rnnt._selection.probe import probe, torch_on_disk
+from warp_rnnt._install.selection.machine import Torch
+from warp_rnnt._install.selection.probe import probe, torch_on_disk
 
 NODES = "sys/class/kfd/kfd/topology/nodes"
 

@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 from warp_rnnt._install.installed import MATRIX
-from warp_rnnt._selection.advice import WHEEL_PLATFORMS
-from warp_rnnt._selection.choice import choose
-from warp_rnnt._selection.fields import SelectionError
-from warp_rnnt._selection.machine import read_machine
-from warp_rnnt._selection.targets import has_machine_code, has_ptx
-from warp_rnnt._selection.variant import read_matrix
+from warp_rnnt._install.selection.advice import WHEEL_PLATFORMS
+from warp_rnnt._install.selection.choice import choose
+from warp_rnnt._install.selection.fields import SelectionError
+from warp_rnnt._install.selection.machine import read_machine
+from warp_rnnt._install.selection.targets import has_machine_code, has_ptx
+from warp_rnnt._install.selection.variant import read_matrix
 
 VARIANTS = read_matrix(MATRIX)
 REPORTED = json.loads(Path(__file__).with_name("machines.json").read_bytes())

@@ -1,1 +1,1 @@
-"""What is installed, and loading it: the host library, and device code for each GPU."""
+"""Choosing, installing and loading the native code, and the commands for it. No loss is here."""

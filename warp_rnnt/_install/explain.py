@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from .._selection.advice import remedies
-from .._selection.choice import choose
-from .._selection.machine import list_gpus
-from .._selection.rules import rank
-from .._selection.targets import is_jetson, platform_of
-from .._selection.variant import OVERRIDE, SOURCE
 from . import host, repair
 from .gpu import Search
 from .installed import source_build_note
+from .selection.advice import remedies
+from .selection.choice import choose
+from .selection.machine import list_gpus
+from .selection.rules import rank
+from .selection.targets import is_jetson, platform_of
+from .selection.variant import OVERRIDE, SOURCE
 
 _DRIVER_FAULTS = (host.NO_DRIVER, host.MISSING_SYMBOL, host.OTHER_DRIVER, host.BAD_GPU)
 

@@ -6,9 +6,9 @@ import ctypes
 import os
 from pathlib import Path
 
-from .._selection.rules import Fit, rank
-from .._selection.variant import OVERRIDE, Variant, read_override
 from . import host, installed, runtime
+from .selection.rules import Fit, rank
+from .selection.variant import OVERRIDE, Variant, read_override
 
 # The driver may read an image for as long as the process lives. GPUs share one copy.
 _images: dict[tuple[Path, tuple[int, int] | None], bytes] = {}

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Iterable, Iterator
 
-from .._selection.fields import Fields, SelectionError, parse_json
-from .._selection.targets import chip, has_machine_code
-from .._selection.variant import SOURCE, Variant, read_matrix, read_variant
 from .._version import ABI_VERSION, __version__
+from .selection.fields import Fields, SelectionError, parse_json
+from .selection.targets import chip, has_machine_code
+from .selection.variant import SOURCE, Variant, read_matrix, read_variant
 
 GENERATED = Path(__file__).absolute().parents[1] / "_lib"
 MATRIX = GENERATED / "matrix.json"

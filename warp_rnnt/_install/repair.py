@@ -11,10 +11,10 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Sequence
 
-from .._selection.fields import SelectionError
-from .._selection.variant import Variant, read_matrix
 from .._version import __version__
 from . import installed
+from .selection.fields import SelectionError
+from .selection.variant import Variant, read_matrix
 
 WINDOWS = sys.platform == "win32"
 

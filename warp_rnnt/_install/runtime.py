@@ -9,9 +9,9 @@ from dataclasses import replace
 
 import torch
 
-from .._selection.drivers import driver_floor
-from .._selection.machine import Machine, Torch, this_host
-from .._selection.targets import Level, driver_level, parse_level, platform_of
+from .selection.drivers import driver_floor
+from .selection.machine import Machine, Torch, this_host
+from .selection.targets import Level, driver_level, parse_level, platform_of
 
 
 def describe_torch() -> Torch:
@@ -39,8 +39,8 @@ def describe_device(index: int) -> Machine:
     elif hasattr(properties, "gcnArchName"):
         gpus = [properties.gcnArchName]
     else:  # torch before 2.2
-        from .._selection.amd import find_amd_gpus
-        from .._selection.probe import system_root
+        from .selection.amd import find_amd_gpus
+        from .selection.probe import system_root
 
         gpus = find_amd_gpus(system_root(), os.environ)[0][index : index + 1]
     return replace(

@@ -9,11 +9,11 @@ import sys
 from dataclasses import replace
 from typing import Any, Iterable
 
-from .._install.installed import GENERATED, find_installed, source_build_note
-from .._selection.choice import OVERRIDE
-from .._selection.machine import Machine
-from .._selection.targets import show_level
-from .._version import __version__
+from ..._version import __version__
+from ..installed import GENERATED, find_installed, source_build_note
+from ..selection.choice import OVERRIDE
+from ..selection.machine import Machine
+from ..selection.targets import show_level
 from .diagnosis import Check, find_fixes, find_notes, judge_variants
 from .survey import run_worker, survey
 

@@ -9,13 +9,13 @@ import sys
 import tempfile
 from typing import Sequence
 
-from .._install import repair
-from .._install.installed import find_installed
-from .._selection.choice import Choice, choose
-from .._selection.fields import SelectionError
-from .._selection.machine import Machine
-from .._selection.rules import rank
-from .._selection.variant import OVERRIDE, Variant, read_override
+from .. import repair
+from ..installed import find_installed
+from ..selection.choice import Choice, choose
+from ..selection.fields import SelectionError
+from ..selection.machine import Machine
+from ..selection.rules import rank
+from ..selection.variant import OVERRIDE, Variant, read_override
 from .settings import Settings, expand_home, read_settings
 from .survey import survey
 

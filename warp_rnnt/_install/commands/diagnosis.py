@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Sequence
 
-from .._install import installed as package
-from .._install import repair
-from .._install.installed import Installed
-from .._selection.advice import old_torch, torch_faults
-from .._selection.choice import OVERRIDE, PTX_NOTE, Choice, choose, read_override
-from .._selection.fields import SelectionError
-from .._selection.machine import Machine, list_gpus
-from .._selection.targets import is_display_chip
-from .._selection.variant import Variant
+from .. import installed as package
+from .. import repair
+from ..installed import Installed
+from ..selection.advice import old_torch, torch_faults
+from ..selection.choice import OVERRIDE, PTX_NOTE, Choice, choose, read_override
+from ..selection.fields import SelectionError
+from ..selection.machine import Machine, list_gpus
+from ..selection.targets import is_display_chip
+from ..selection.variant import Variant
 from .survey import Survey
 
 

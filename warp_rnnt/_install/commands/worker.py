@@ -10,8 +10,8 @@ import torch
 
 import warp_rnnt
 
-from .._install import explain, loader, runtime
-from .._selection.machine import Machine
+from .. import explain, loader, runtime
+from ..selection.machine import Machine
 
 # With all-zero logits every alignment is equally likely, so the cost has a closed form:
 # (T+U) ln V - ln C(T+U-1, U). Every path ends with the last cell's blank.

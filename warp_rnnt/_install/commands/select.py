@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 import os
 
-from .._install.repair import load_matrix
-from .._selection.choice import OVERRIDE, choose
-from .._selection.fields import MAX_BYTES, SelectionError
-from .._selection.machine import Machine, read_machine
+from ..repair import load_matrix
+from ..selection.choice import OVERRIDE, choose
+from ..selection.fields import MAX_BYTES, SelectionError
+from ..selection.machine import Machine, read_machine
 from .survey import survey
 
 

@@ -15,9 +15,9 @@ from typing import NoReturn
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
-from .._install.repair import has_pip
-from .._selection.fields import SelectionError
-from .._version import __version__
+from ..._version import __version__
+from ..repair import has_pip
+from ..selection.fields import SelectionError
 
 # A wheel of this version, or a project's folder in an index.
 _OFFER = re.compile(

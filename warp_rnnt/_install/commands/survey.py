@@ -7,16 +7,16 @@ import json
 import sys
 from dataclasses import dataclass, replace
 
-from .._selection.child import Outcome, run_child
-from .._selection.machine import Machine, read_torch
-from .._selection.probe import probe, torch_on_disk
+from ..selection.child import Outcome, run_child
+from ..selection.machine import Machine, read_torch
+from ..selection.probe import probe, torch_on_disk
 
 # Importing torch from a cold network disk can take a minute, and so can compiling PTX.
 _TORCH_SECONDS = 180.0
 
 _START_WORKER = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from warp_rnnt._cli.worker import main; main(*sys.argv[2:])"
+    "from warp_rnnt._install.commands.worker import main; main(*sys.argv[2:])"
 )
 
 

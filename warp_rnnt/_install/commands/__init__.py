@@ -8,8 +8,8 @@ import io
 import os
 import sys
 
-from .._selection.fields import SelectionError
-from .._version import __version__
+from ..._version import __version__
+from ..selection.fields import SelectionError
 from . import doctor, install, select
 
 

@@ -127,5 +127,10 @@ EXPORT int cuLaunchKernel(Function* function, unsigned bx, unsigned by, unsigned
                 {function, {bx, by, bz}, {tx, ty, tz}, shared_bytes, stream, arguments, extra}, 32);
 }
 
+EXPORT int cuMemHostGetDevicePointer_v2(void** address, void* pinned, unsigned flags) {
+  if (const int error = enter_context(__func__)) return error;
+  return device_address(address, pinned, flags);
+}
+
 // The GPU of the calling thread's context, or -1 if it has none.
 EXPORT int emulator_cuda_gpu() { return depth ? current_gpu() : -1; }

@@ -123,6 +123,11 @@ int get_function_attribute(int* value, int attribute, const Function& function) 
   return 0;
 }
 
+int device_address(void** address, void* pinned, unsigned flags) {
+  *address = pinned;
+  return pinned && !flags ? 0 : kInvalidValue;
+}
+
 int launch(int gpu, const Launch& call, int lanes) {
   const unsigned blocks = call.blocks[0], threads = call.threads[0];
   if (call.function->gpu != gpu || (call.stream && call.stream->gpu != gpu)) return kInvalidHandle;

@@ -65,6 +65,7 @@ int load_module(int gpu, Module** module);
 int unload_module(Module* module);
 int get_function(Function** function, const Module& module, const char* name);
 int get_function_attribute(int* value, int attribute, const Function& function);
+int device_address(void** address, void* pinned, unsigned flags);
 int launch(int gpu, const Launch& launch, int lanes);
 
 }  // namespace emulator

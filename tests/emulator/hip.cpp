@@ -93,3 +93,7 @@ EXPORT int hipModuleLaunchKernel(Function* function, unsigned bx, unsigned by, u
                   64);
   });
 }
+
+EXPORT int hipHostGetDevicePointer(void** address, void* pinned, unsigned flags) {
+  return call(__func__, [&] { return device_address(address, pinned, flags); });
+}

@@ -50,6 +50,7 @@ const char* find_calls(Driver& driver) {
     find(driver.get_function, "hipModuleGetFunction");
     find(driver.get_function_attribute, "hipFuncGetAttribute");
     find(driver.launch_kernel, "hipModuleLaunchKernel");
+    find(driver.device_address, "hipHostGetDevicePointer");
     find(driver.hip_current_device, "hipGetDevice");
     find(driver.hip_set_device, "hipSetDevice");
     find(driver.hip_load_module, "hipModuleLoadData");
@@ -64,6 +65,7 @@ const char* find_calls(Driver& driver) {
     find(driver.get_function_attribute, "cuFuncGetAttribute");
     // Not its _ptsz form, in which stream 0 is the thread's own and not torch's default stream.
     find(driver.launch_kernel, "cuLaunchKernel");
+    find(driver.device_address, "cuMemHostGetDevicePointer_v2");
     find(driver.cuda_init, "cuInit");
     find(driver.cuda_get_device, "cuDeviceGet");
     find(driver.cuda_retain_primary_context, "cuDevicePrimaryCtxRetain");

@@ -20,6 +20,7 @@ struct Driver {
   int (*launch_kernel)(void* function, unsigned blocks_x, unsigned blocks_y, unsigned blocks_z,
                        unsigned threads_x, unsigned threads_y, unsigned threads_z,
                        unsigned shared_bytes, void* stream, void** arguments, void** extra);
+  int (*device_address)(void** address, void* pinned, unsigned flags);
 
   int (*cuda_init)(unsigned flags);
   int (*cuda_get_device)(int* device, int gpu);

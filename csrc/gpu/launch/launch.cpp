@@ -22,6 +22,16 @@ int launch(const wrnnt_device& device, Kernel kernel, long long blocks, int thre
   });
 }
 
+int device_address(const wrnnt_device& device, void* pinned, void** address) {
+  *address = nullptr;
+  if (!pinned) return WRNNT_OK;
+  const Module* module = loaded_module(device.gpu);
+  if (!module) return WRNNT_NOT_LOADED;
+  const Driver& driver = *bound_driver();
+  return driver.on_gpu(device.gpu, module->context,
+                       [&] { return driver.device_address(address, pinned, 0); });
+}
+
 int max_threads(const wrnnt_device& device, Kernel kernel) {
   const Module* module = loaded_module(device.gpu);
   // Without a module any size will do, since the launch that follows reports it.

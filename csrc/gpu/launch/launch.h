@@ -18,6 +18,11 @@ enum class Kernel : int {
 int launch(const wrnnt_device& device, Kernel kernel, long long blocks, int threads,
            const void* arguments);
 
+// Sets `address` to where this GPU's kernels reach a byte of pinned host memory, and returns 0 or a
+// status. That may differ from the host's address if torch pinned the memory by registering it.
+// Null stays null.
+int device_address(const wrnnt_device& device, void* pinned, void** address);
+
 // The most threads that a block of this kernel can have on this GPU, as its registers allow.
 int max_threads(const wrnnt_device& device, Kernel kernel);
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from .. import BuildError
 from ..compile.steps import Files
 from ..matrix.platforms import LIBRARIES, Platform
-from ..matrix.variants import Variant, matrix_json, wheel_name
+from ..matrix.variants import Variant, load, matrix_json, wheel_name
 from ..package.archives import read_wheel, record
-from ..package.manifest import MANIFEST
+from ..package.manifest import BASE_PTX, MANIFEST
 from ..support.project import CSRC, VERSION, exports, kernels, metadata
 from . import device, host
 
@@ -33,11 +33,15 @@ def _problems(wheel: Path, product: Platform | Variant, csrc: Path) -> Iterator[
         yield f"It has {wheel.stat().st_size:,} bytes, over the limit of {MAX_BYTES:,}."
     files, package = read_wheel(wheel), product.package
     info = f"{package}-{VERSION}.dist-info"
+    variant: Variant | None
     if isinstance(product, Variant):
-        own = [MANIFEST, *device.files_of(product)]
+        variant, folder, required = product, f"{package}/", []
     else:
-        own = ["_lib/matrix.json", f"_lib/{LIBRARIES[product.os]}"]
-    required = [f"{package}/{name}" for name in own]
+        variant, folder = load().base_ptx if product.has_gpus else None, f"{package}/{BASE_PTX}"
+        library, matrix = (f"{package}/_lib/{n}" for n in (LIBRARIES[product.os], "matrix.json"))
+        required = [library, matrix]
+    if variant:
+        required += [folder + name for name in (MANIFEST, *device.files_of(variant))]
     required += [f"{info}/{name}" for name in ("METADATA", "WHEEL", "RECORD")]
     if missing := [name for name in required if name not in files]:
         yield f"It lacks {', '.join(missing)}."
@@ -48,14 +52,13 @@ def _problems(wheel: Path, product: Platform | Variant, csrc: Path) -> Iterator[
         if not python and not name.startswith(f"{info}/licenses/"):
             yield f"It bundles {name}, which does not belong in it."
     yield from _metadata_problems(files, info, product)
-    code = {name: files[f"{package}/{name}"] for name in own}
-    described = code.pop(own[0])
-    if isinstance(product, Variant):
-        yield from device.problems(product, described, code, kernels(csrc))
-    else:
-        if described != matrix_json().encode():
+    if variant:
+        code = {name: files[folder + name] for name in device.files_of(variant)}
+        yield from device.problems(variant, files[folder + MANIFEST], code, kernels(csrc))
+    if isinstance(product, Platform):
+        if files[matrix] != matrix_json().encode():
             yield "Its matrix.json differs from variants.toml."
-        yield from host.problems(product, code[own[1]], wheel, exports(csrc))
+        yield from host.problems(product, files[library], wheel, exports(csrc))
 
 
 def _metadata_problems(files: Files, info: str, product: Platform | Variant) -> Iterator[str]:

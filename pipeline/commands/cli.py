@@ -12,7 +12,7 @@ from pathlib import Path
 
 from .. import ROOT, BuildError
 from ..matrix import orders, variants
-from ..matrix.platforms import X86_64
+from ..matrix.platforms import PLATFORMS, X86_64
 from ..package.index import write_index
 from ..support.system import say
 from . import views
@@ -46,6 +46,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
             build.error("--engine and --base-image need --container")
         if (sys.platform, platform.machine()) != ("linux", "x86_64"):
             raise BuildError("The toolchains run on x86_64 Linux. Here, use `pip install .`.")
+        variants.index_url()
         options.orders = orders.plan(known, options.names, os.environ)
     return options
 
@@ -77,6 +78,8 @@ def _run(options: argparse.Namespace) -> None:
         name = options.name
         if name in known.variants and known.variants[name].platform == "cuda":
             tool("fatbinary")  # an image has no network by the time that it packs
+        if name in known.base and PLATFORMS[name].has_gpus:
+            install(known.base_ptx.recipe, known.base_ptx.name)
         recipe = known.base.get(name) or known.tools.get(name) or known.variants[name].recipe
         say(str(install(recipe, name)))
     elif options.command == "jobs":

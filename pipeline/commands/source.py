@@ -55,15 +55,18 @@ def develop() -> None:
 def copy_into_checkout(base_wheel: Path) -> None:
     """Python run from the checkout imports its warp_rnnt/, which hides an installed wheel."""
     files = read_wheel(base_wheel)
-    _replace(GENERATED, {Path(name).name: files[name] for name in files if "/_lib/" in name})
+    _replace(GENERATED, {n.partition("/_lib/")[2]: files[n] for n in files if "/_lib/" in n})
 
 
 def _replace(folder: Path, files: Files) -> None:
     for name, data in files.items():
         write_file(folder / name, data)
-    for path in folder.glob("[!.]*"):
-        if path.name not in files:  # an earlier build's, which no longer matches the sources
+    # What an earlier build left no longer matches the sources. A folder follows its files.
+    for path in sorted(folder.rglob("[!.]*"), reverse=True):
+        if path.is_file() and path.relative_to(folder).as_posix() not in files:
             path.unlink(missing_ok=True)
+        elif path.is_dir() and not any(path.iterdir()):
+            path.rmdir()
 
 
 def _host_compiler(environ: Mapping[str, str]) -> host.Compiler:

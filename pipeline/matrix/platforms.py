@@ -20,6 +20,10 @@ class Platform:
         """Its base wheel's name on the command line."""
         return "base" if self == X86_64 else f"base-{self.name}"
 
+    @property
+    def has_gpus(self) -> bool:
+        return self.os != "macos"
+
 
 # The pip of Python 3.7 may know only the first spelling of manylinux.
 X86_64 = Platform("x86_64", "linux", "x86_64", ("manylinux2014_x86_64", "manylinux_2_17_x86_64"))

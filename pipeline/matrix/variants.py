@@ -5,9 +5,10 @@ from __future__ import annotations
 import datetime
 import difflib
 import json
+import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from .. import ROOT, BuildError
 from ..support.project import VERSION, read_toml
 from .platforms import PLATFORMS, Platform
 from .targets import VARIABLES, Targets, parse, ptx_of
+
+INDEX_VARIABLE = "WARP_RNNT_INDEX"
 
 _PREFIXES = {"cuda": "cu", "rocm": "rocm"}
 _RECIPE_KEYS = {"conda": list, "pypi": list}
@@ -74,6 +77,7 @@ class Matrix:
     base: Mapping[str, Recipe]  # by platform
     tools: Mapping[str, Recipe]
     variants: Mapping[str, Variant]
+    base_ptx: Variant  # the device code in the base wheels, under the name "ptx"
 
     def builders_of(self, chip: str) -> list[str]:
         """The variants whose toolkit can compile for this chip."""
@@ -101,7 +105,20 @@ def wheel_name(product: Platform | Variant) -> str:
 def matrix_json() -> str:
     entries = [variant.entry() for variant in load().variants.values()]
     platforms = [{"os": platform.os, "cpu": platform.cpu} for platform in PLATFORMS.values()]
-    return json.dumps({"variants": entries, "platforms": platforms}, indent=1) + "\n"
+    facts = {"variants": entries, "platforms": platforms, "index": index_url()}
+    return json.dumps(facts, indent=1) + "\n"
+
+
+def index_url(environ: Mapping[str, str] = os.environ) -> str | None:
+    """Where this release will be served. Its wheels record that, and fetch variants from there."""
+    url = environ.get(INDEX_VARIABLE, "").strip()
+    # No user or password, since every wheel would hold them. Nor does the message repeat them.
+    if url and not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w.~%+/-]*)?", url, re.ASCII):
+        raise BuildError(
+            f"{INDEX_VARIABLE} must be the index's address, such as https://HOST/PATH/simple/, "
+            "with no password, query or space."
+        )
+    return url or None
 
 
 def release_of(toolkit: str) -> tuple[int, ...]:
@@ -125,7 +142,8 @@ def load(path: Path = ROOT / "variants.toml") -> Matrix:
 
 
 def _matrix(top: dict[str, Any]) -> Matrix:
-    _check(top, "", {"conda_date": datetime.date, "base": dict, "tools": dict, "variants": dict})
+    sections = dict.fromkeys(["base", "tools", "variants"], dict)
+    _check(top, "", {"conda_date": datetime.date, "base_ptx": str, **sections})
     _check(top["base"], "base.", dict.fromkeys(PLATFORMS, dict))
     date = top["conda_date"]
 
@@ -135,7 +153,11 @@ def _matrix(top: dict[str, Any]) -> Matrix:
         return {name: _recipe(table, date) for name, table in top[section].items()}
 
     variants = {name: _variant(name, table, date) for name, table in top["variants"].items()}
-    return Matrix(recipes("base"), recipes("tools"), variants)
+    ptx_only = {name: variant for name, variant in variants.items() if variant.ptx_only}
+    if top["base_ptx"] not in ptx_only:
+        raise BuildError(f"base_ptx must name a ptx_only variant: {', '.join(ptx_only)}.")
+    base_ptx = replace(ptx_only[top["base_ptx"]], name="ptx")
+    return Matrix(recipes("base"), recipes("tools"), variants, base_ptx)
 
 
 def _variant(name: str, table: Any, date: datetime.date) -> Variant:

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from ..support.project import ABI_VERSION, VERSION
 
 MANIFEST = "manifest.json"
+BASE_PTX = "_lib/ptx/"  # where a base wheel keeps its device code
 
 
 def manifest(entry: Mapping[str, object], code: Mapping[str, bytes]) -> bytes:

@@ -11,24 +11,25 @@ from .. import ROOT
 from ..compile import cuda, host, rocm
 from ..compile.steps import Files
 from ..matrix.platforms import LIBRARIES, Platform
-from ..matrix.variants import Variant, matrix_json, wheel_name
+from ..matrix.variants import Variant, load, matrix_json, wheel_name
 from ..support.project import CSRC, VERSION, metadata, read_sources, read_tree
 from ..support.system import run
 from .archives import write_sdist, write_wheel
-from .manifest import MANIFEST, manifest
+from .manifest import BASE_PTX, MANIFEST, manifest
 
 
 def build_wheel(product: Platform | Variant, folder: Path, csrc: Path = CSRC) -> Path:
     sources = read_tree(csrc)  # once, so that an edit during the build cannot slip past the cache
     if isinstance(product, Variant):
-        code = (cuda if product.platform == "cuda" else rocm).device_code(product, sources)
-        files = {**code, MANIFEST: manifest(product.entry(), code)}
+        files = _device_files(product, sources)
         about = _variant_metadata(product)
     else:
         library = host.library(host.pinned_compiler(product.name), sources, product.label)
         files = read_tree(ROOT / "warp_rnnt")
         files[f"_lib/{LIBRARIES[product.os]}"] = library
         files["_lib/matrix.json"] = matrix_json().encode()
+        if product.has_gpus:
+            files.update(_device_files(load().base_ptx, sources, BASE_PTX))
         about = _from_setuptools()["PKG-INFO"]
 
     package, pure = product.package, str(isinstance(product, Variant)).lower()
@@ -42,6 +43,12 @@ def build_wheel(product: Platform | Variant, folder: Path, csrc: Path = CSRC) ->
         f"{info}/licenses/LICENSE": (ROOT / "LICENSE").read_bytes(),
     }
     return write_wheel(folder / wheel_name(product), members)
+
+
+def _device_files(variant: Variant, sources: Files, folder: str = "") -> dict[str, bytes]:
+    code = (cuda if variant.platform == "cuda" else rocm).device_code(variant, sources)
+    files = {**code, MANIFEST: manifest(variant.entry(), code)}
+    return {folder + name: data for name, data in files.items()}
 
 
 def sdist_files() -> dict[str, bytes]:

@@ -185,6 +185,9 @@ def test_a_newer_glibc(sound):
         (".so", lambda data: b"text", "is not a shared library"),
         (".so", lambda data: data[:18] + bytes([183]) + data[19:], "is for linux on aarch64"),
         (".so", lambda data: data + random.Random(0).randbytes(MAX_BYTES), "over the limit"),
+        (".ptx", lambda data: data.replace(b"wrnnt_two", b"wrnnt_owt"), "37 lacks wrnnt_two"),
+        (".ptx", lambda data: data.replace(b"sm_37", b"sm_75"), "has code for [compute_75]"),
+        ("manifest.json", lambda data: data.replace(b'": "ptx"', b'": "cu101"'), "variant 'cu101'"),
         ("matrix.json", lambda data: b"{}", "differs from variants.toml"),
     ],
 )
@@ -198,10 +201,13 @@ def test_bundled_files(sound, name):
     refused(write_wheel(wheel, {**read_wheel(wheel), name: b""}), ROCM, f"It bundles {name}")
 
 
-def test_a_missing_file(sound):
-    wheel = sound(CUDA)
+@pytest.mark.parametrize(
+    ("product", "folder"), [(CUDA, "warp_rnnt_cu121"), (X86_64, "warp_rnnt/_lib/ptx")]
+)
+def test_a_missing_file(sound, product, folder):
+    wheel = sound(product)
     files = {name: data for name, data in read_wheel(wheel).items() if "manifest" not in name}
-    refused(write_wheel(wheel, files), CUDA, "It lacks warp_rnnt_cu121/manifest.json")
+    refused(write_wheel(wheel, files), product, f"It lacks {folder}/manifest.json")
 
 
 @pytest.mark.parametrize(

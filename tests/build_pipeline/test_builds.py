@@ -15,6 +15,7 @@ from pipeline.matrix.variants import wheel_name
 from pipeline.package import container, wheels
 from pipeline.package.archives import read_sdist, read_wheel
 from pipeline.support.cache import cache_root
+from pipeline.support.project import read_tree
 from pipeline.support.system import run, write_tree
 
 from .helpers import MATRIX, ONE_TARGET, TINY_CSRC, copy_project, pipeline, sha256
@@ -61,8 +62,9 @@ def test_an_unchanged_rebuild_compiles_nothing_and_fills_the_checkout(dist, tmp_
     assert "compiling" not in done.stdout
     assert sums(project / "dist") == sums(dist)
     in_wheel = read_wheel(next(dist.glob("warp_rnnt-*.whl")))
-    assert {path.name: path.read_bytes() for path in project.glob("warp_rnnt/_lib/*")} == {
-        name: in_wheel[f"warp_rnnt/_lib/{name}"] for name in ("libwarp_rnnt.so", "matrix.json")
+    names = ("libwarp_rnnt.so", "matrix.json", "ptx/kernels.ptx", "ptx/manifest.json")
+    assert read_tree(project / "warp_rnnt/_lib") == {
+        name: in_wheel[f"warp_rnnt/_lib/{name}"] for name in names
     }
 
 

@@ -69,6 +69,21 @@ def test_matrix_json():
     assert {"os": "windows", "cpu": "x86_64"} in described["platforms"]
 
 
+@pytest.mark.parametrize(
+    ("value", "recorded"), [("", None), (" https://a.test/b/simple/\n", "https://a.test/b/simple/")]
+)
+def test_a_release_records_its_index(monkeypatch, value, recorded):
+    monkeypatch.setenv("WARP_RNNT_INDEX", value)
+    assert json.loads(variants.matrix_json())["index"] == recorded
+
+
+@pytest.mark.parametrize("url", ["site", "https://me:hunter2@a.test/", "https://a.test/$(id) x"])
+def test_an_index_that_is_no_plain_address_is_refused_and_not_shown(url):
+    with pytest.raises(BuildError, match="WARP_RNNT_INDEX must be") as error:
+        variants.index_url({"WARP_RNNT_INDEX": url})
+    assert url not in str(error.value)
+
+
 def test_one_entry_adds_a_variant_everywhere(tmp_path):
     entry = """
         [variants.cu129]
@@ -94,6 +109,7 @@ def test_one_entry_adds_a_variant_everywhere(tmp_path):
         ("7.5+PTX", "7.5+PXT", "variants.cu101.TORCH_CUDA_ARCH_LIST holds '7.5+pxt'"),
         ("7.5+PTX", "8.0", "has sm_80, which is not in variants.cu101.can_build"),
         (":a8d02f3c", ":", "variants.cu118.pypi must be NAME==VERSION --hash=sha256:DIGEST"),
+        ('base_ptx = "cu101"', 'base_ptx = "cu121"', "must name a ptx_only variant: cu101"),
         ("base.aarch64", "base.arm64", "base.arm64 is not a known key"),
         ("code_object = 4", "", "variants.rocm57.code_object is missing"),
         ("PYTORCH_ROCM_ARCH", "TORCH_CUDA_ARCH_LIST", "rocm57.TORCH_CUDA_ARCH_LIST is not a"),

@@ -107,7 +107,7 @@ def test_a_request_that_cannot_be_met_fails(bare, build, environ, message):
 
 
 def test_a_missing_compiler_is_recorded_and_old_device_code_goes(bare, build, tmp_path):
-    write_tree(tmp_path / "_lib", {"kernels.fatbin": b"", "manifest.json": b""})
+    write_tree(tmp_path / "_lib", {"manifest.json": b"", "ptx/kernels.ptx": b""})
     files = build(bare)
     assert sorted(files) == ["libwarp_rnnt.so", "matrix.json", "source_build.json"]
     record = json.loads(files["source_build.json"].read_text())

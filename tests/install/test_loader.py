@@ -497,18 +497,25 @@ def test_other_kinds_of_device(pretend):
     assert f"no native library for {device.type}" in slow_path(device)
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+def library_error(device):
+    for ask in (warp_rnnt.backend, loader.library_for):
+        with pytest.raises(RuntimeError, match="library is unusable") as caught:
+            ask(torch.device(device))
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda:0", "xla"])
 def test_a_truncated_host_library(pretend, device):
     pretend(90, cuda="12.1")
     rewrite(installed.LIBRARY, lambda data: data[:5000])
-    message = slow_path(torch.device(device))
+    message = library_error(device)
     assert ("does not load" if WINDOWS else "is truncated") in message
     assert command_in(message)[-3:] == [*FORCED, f"warp-rnnt=={VERSION}"]
 
 
 def test_a_host_library_of_another_abi(pretend, monkeypatch):
     monkeypatch.setattr(host, "ABI_VERSION", 99)
-    assert "but warp-rnnt needs ABI 99" in slow_path(torch.device("cpu"))
+    assert "but warp-rnnt needs ABI 99" in library_error("cpu")
 
 
 def test_commands_are_quoted_for_windows(monkeypatch):

@@ -18,9 +18,13 @@ if TYPE_CHECKING:
 
 
 class SlowPathWarning(RuntimeWarning):
-    """No compiled code fits a device, so the loss runs there as plain torch operations."""
+    """No kernels fit a device, so torch reads the scores there and the CPU sums the lattice."""
 
     __module__ = "warp_rnnt"
+
+
+class LibraryError(RuntimeError):
+    """The host library is unusable, so no device can compute a loss. The text gives the fix."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,7 @@ def library_for(device: torch.device) -> ctypes.CDLL | None:
     """The host library, with device code loaded for a GPU; or None, after one SlowPathWarning.
 
     None may be temporary: a load that failed for a passing reason is tried again at each call.
+    The CPU never gets None: an unusable host library raises LibraryError, for every device.
     """
     found = resolve(device)
     if found.library is None:
@@ -113,17 +118,19 @@ def _checked(device: torch.device) -> torch.device:
 
 
 def _resolve(device: torch.device) -> Resolution:
-    if device.type not in ("cpu", "cuda"):
-        return Resolution(
-            cause=f"it has no native library for {device.type} devices.",
-            fix="The result is the same. The CPU may be faster: pass tensor.cpu().",
-        )
     try:
         library = host.open_library(installed.LIBRARY)
     except host.LoadError as error:
         from .repair import advise_on_package
 
-        return Resolution(cause=f"its library is unusable: {error}.", fix=advise_on_package())
+        raise LibraryError(
+            f"warp_rnnt's library is unusable: {error}.\n{advise_on_package()}"
+        ) from None
+    if device.type not in ("cpu", "cuda"):
+        return Resolution(
+            cause=f"it has no native library for {device.type} devices.",
+            fix="The result is the same. The CPU may be faster: pass tensor.cpu().",
+        )
     if device.type == "cpu":
         return Resolution("cpu", library)
     from .gpu import Search

@@ -94,7 +94,9 @@ def find_fixes(
         if check.cause and check.device.startswith(("cpu", "cuda")):
             fixes.append(f"Slow path: {check.cause}\n{check.fix}")
         fixes.append(check.detour)
-        if check.error and not (explained and check.device != "cpu"):
+        if check.fix and not check.cause:
+            fixes.append(check.fix)
+        elif check.error and not (explained and check.device != "cpu"):
             fixes.append(
                 f"The loss failed on {check.device}: {check.error}. If other torch code works "
                 "there, report this with the output of `python -m warp_rnnt doctor --json`."

@@ -69,6 +69,9 @@ def _check(name: str) -> None:
             by_ptx=bool(search and search.loaded and search.loaded.by_ptx),
         )
         error = _try_loss(device)
+    except loader.LibraryError as failure:
+        _report(device=name, fix=str(failure))
+        error = "the library is unusable"
     except Exception as failure:
         error = f"{type(failure).__name__}: {str(failure).strip().partition(chr(10))[0]}"
     _report(device=name, error=error)

@@ -6,6 +6,7 @@ A driver is known here by the CUDA version that it reports. Its release number i
 from __future__ import annotations
 
 from .targets import Level, capability, show_level
+from .targets import driver_floor as driver_floor
 
 # The release to ask for, on Linux and on Windows, for each version that advice can name.
 _RELEASES = {
@@ -34,11 +35,6 @@ _FIRST_DRIVERS = (
 
 # Cards up to each compute capability, and the last series of drivers that supports them.
 _LAST_SERIES = (((3, 7), "470"), ((7, 0), "580"))
-
-
-def driver_floor(toolkit: Level) -> Level:
-    """The oldest driver that runs this toolkit's machine code."""
-    return toolkit if toolkit[0] < 11 else (toolkit[0], 0)
 
 
 def first_driver(gpu: str) -> Level | None:

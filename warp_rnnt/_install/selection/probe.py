@@ -9,7 +9,7 @@ import sysconfig
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from .amd import find_amd_gpus
+from .amd import find_amd_gpus as find_amd_gpus
 from .child import run_child
 from .machine import Machine, Torch, this_host
 from .targets import driver_level, parse_level

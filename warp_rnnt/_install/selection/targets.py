@@ -29,6 +29,11 @@ def driver_level(version: int) -> Level:
     return version // 1000, version % 1000 // 10
 
 
+def driver_floor(toolkit: Level) -> Level:
+    """The oldest driver that runs this toolkit's machine code."""
+    return toolkit if toolkit[0] < 11 else (toolkit[0], 0)
+
+
 def show_level(level: Level) -> str:
     return f"{level[0]}.{level[1]}"
 

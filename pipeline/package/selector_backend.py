@@ -15,26 +15,31 @@ import tarfile
 import zipfile
 from pathlib import Path
 
-from warp_rnnt._install.selection.choice import OVERRIDE, choose, read_override
+from warp_rnnt._install.selection.choice import choose
 from warp_rnnt._install.selection.fields import SelectionError
 from warp_rnnt._install.selection.probe import probe, torch_on_disk
-from warp_rnnt._install.selection.variant import read_matrix
+from warp_rnnt._install.selection.rules import OVERRIDE, PTX, read_matrix, read_override
+from warp_rnnt._install.selection.targets import is_display_chip
 from warp_rnnt._version import __version__
 
 _ROOT = Path(__file__).parent
 STEM = f"warp_rnnt_auto-{__version__}"
+_DESCRIPTION = """\
+Installs warp-rnnt, the RNN-Transducer loss for PyTorch, and its kernels for this machine's GPU.
+For an image, a cluster or a lock file, install warp-rnnt-all instead."""
 
 
 def metadata(*fields: str) -> bytes:
     common = (
-        "Metadata-Version: 2.2",
+        "Metadata-Version: 2.4",
         "Name: warp-rnnt-auto",
         f"Version: {__version__}",
         "Summary: Installs the warp-rnnt variant that fits this machine's GPU",
-        "License: MIT",
+        "License-Expression: MIT",
         "Requires-Python: >=3.7",
+        "Description-Content-Type: text/plain",
     )
-    return "".join(f"{line}\n" for line in (*common, *fields)).encode()
+    return "".join(f"{line}\n" for line in (*common, *fields, "", _DESCRIPTION)).encode()
 
 
 def build_wheel(
@@ -73,22 +78,31 @@ def _requirements() -> list[str]:
     """Choose, or exit: installers show the text of sys.exit without a traceback."""
     available = json.loads((_ROOT / "available.json").read_bytes())
     found = probe(torch_on_disk())
-    override = os.environ.get(OVERRIDE)
+    machine, base = found.machine, f"warp-rnnt=={__version__}"
     try:
         matrix = read_matrix(_ROOT / "matrix.json")
-        choice = choose(found.machine, matrix, override, available)
+        named = read_override(os.environ.get(OVERRIDE), matrix.names)
     except SelectionError as error:
         sys.exit(f"warp-rnnt-auto: {error}")
-
+    if available is not None and (machine.os, machine.cpu) in matrix.platforms:
+        available.append(PTX)
+    choice = choose(machine, matrix, named, available)
     explanation = "\n".join([choice.explanation, *found.faults, *found.notes])
-    if choice.variant is None and not read_override(override, ()):
+
+    # A ROCm torch with no GPU in sight is an image for AMD's, which warp-rnnt alone cannot serve.
+    for_amd = machine.torch and machine.torch.hip
+    if not machine.gpus and not named and not for_amd:
+        remarks = ["No GPU is visible, so warp-rnnt is installed alone.", *found.faults]
+        print("warp-rnnt-auto:", *remarks, *found.notes)
+        return [base]
+    if not choice.variant and not named and not all(map(is_display_chip, machine.gpus)):
         sys.exit(
             f"warp-rnnt-auto: {explanation}\n"
             "Installers may hide your torch from this package. To choose for your torch, "
             "install warp-rnnt and run `python -m warp_rnnt install`."
         )
     print(f"warp-rnnt-auto: {explanation}")
-    return [f"warp-rnnt=={__version__}", *(v.requirement(__version__) for v in choice.to_install)]
+    return [base, *(f"{variant.project}=={__version__}" for variant in choice.to_install)]
 
 
 def _digest(data: bytes) -> str:

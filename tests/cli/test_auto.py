@@ -1,15 +1,12 @@
 """warp-rnnt-auto under the real pip and uv, with stand-in wheels, on made-up machines."""
 
-import functools
-import http.server
 import os
 import shutil
 import sys
 import tarfile
-import threading
 
 import pytest
-from machines.fake_machine import CRASH, VERSION, only_pip, only_uv
+from machines.fake_machine import VERSION, only_pip, only_uv, variant_wheel
 
 pytestmark = pytest.mark.slow
 
@@ -30,19 +27,9 @@ def dist(wheels):
     return wheels
 
 
-@pytest.fixture(scope="module")
-def index(dist, tmp_path_factory):
-    """The same files as a simple index on loopback; a folder's listing is a valid page."""
-    root = tmp_path_factory.mktemp("index")
-    for file in dist.iterdir():
-        project = root / file.name.partition("-")[0].replace("_", "-")
-        project.mkdir()
-        shutil.copy(file, project)
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=root)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}/"
-        server.shutdown()
+@pytest.fixture
+def index(dist, serve):
+    return serve(dist.iterdir())[0]
 
 
 def from_folder(folder):
@@ -75,12 +62,35 @@ def test_auto_fails_with_the_explanation_where_nothing_fits(bare, installer, dis
     assert "Traceback" not in done.stderr
 
 
+def test_auto_without_a_gpu_installs_the_package_alone(bare, installer, index):
+    done = auto(bare, installer, "--index-url", index)
+    assert (done.returncode, bare.distributions()) == (0, ["auto", "warp_rnnt"]), done.stderr
+
+
+@only_uv
+def test_a_display_chip_that_no_variant_serves_is_no_reason_to_fail(bare, installer, dist):
+    bare.amd(90002)
+    done = auto(bare, installer, *from_folder(dist))
+    assert bare.distributions() == ["auto", "warp_rnnt"], done.stderr
+
+
 @only_pip
-def test_auto_under_pip_follows_torch_through_build_isolation(bare, installer, dist):
-    bare.broken_torch("raise SystemExit", cuda="11.8")
+@pytest.mark.parametrize(
+    ("cards", "build", "expected"),
+    [
+        ([89], {"cuda": "11.8"}, ["cu118"]),
+        ([], {"cuda": "11.8"}, []),
+        ([], {"hip": "6.2"}, ["rocm64"]),
+    ],
+)
+def test_auto_under_pip_sees_torch_through_build_isolation(
+    bare, installer, dist, cards, build, expected
+):
+    bare.nvidia(12050, *cards)
+    bare.broken_torch("raise SystemExit", **build)
     (bare.site / "torch").rename(bare.packages / "torch")
     done = auto(bare, installer, *from_folder(dist))
-    assert bare.distributions() == ["auto", "cu118", "warp_rnnt"], done.stderr
+    assert bare.distributions() == ["auto", *expected, "warp_rnnt"], done.stderr
 
 
 @only_uv
@@ -90,8 +100,9 @@ def test_auto_under_pip_follows_torch_through_build_isolation(bare, installer, d
         ({"WARP_RNNT_VARIANT": "rocm57"}, ["auto", "rocm57", "warp_rnnt"], ""),
         ({"WARP_RNNT_VARIANT": "cpu"}, ["auto", "warp_rnnt"], ""),
         ({"WARP_RNNT_VARIANT": "cuda"}, [], "use one of: cu101"),
-        ({"CUDA_VISIBLE_DEVICES": ""}, [], "no GPU is visible"),
-        ({"FAKE_INIT": "crash"}, [], CRASH),
+        ({"CUDA_VISIBLE_DEVICES": ""}, ["auto", "warp_rnnt"], ""),
+        ({"FAKE_INIT": "crash"}, ["auto", "warp_rnnt"], ""),
+        ({"WARP_RNNT_VARIANT": "ptx"}, ["auto", "warp_rnnt"], ""),
     ],
 )
 def test_auto_with_settings(bare, installer, dist, settings, expected, words):
@@ -113,11 +124,22 @@ def test_auto_chooses_afresh_without_the_cache(bare, installer, index):
 
 
 @only_uv
-def test_auto_asks_only_for_wheels_that_were_built(bare, installer, dist):
+@pytest.mark.parametrize(
+    ("built", "narrow", "expected"),
+    [
+        (["cu121", "rocm57"], None, ["cu121"]),
+        (["cu118", "cu121"], "cu121", ["cu118"]),
+        (["cu121"], "cu121", []),  # the package's own PTX serves
+        (["rocm57"], None, []),
+    ],
+)
+def test_auto_goes_by_the_wheels_that_were_built(bare, installer, dist, built, narrow, expected):
     bare.nvidia(13000, 90)
-    sdist = build_selector(bare.root / "few", ["cu121", "rocm57"])
+    if narrow:
+        variant_wheel(bare.root / "few", narrow, targets=["sm_75"], ptx=[])
+    sdist = build_selector(bare.root / "few", built)
     done = bare.run(*installer, *from_folder(dist), sdist)
-    assert bare.distributions() == ["auto", "cu121", "warp_rnnt"], done.stderr
+    assert bare.distributions() == ["auto", *expected, "warp_rnnt"], done.stderr
 
 
 def test_the_selector_is_reproducible_and_can_repack_itself(bare, dist):

@@ -4,14 +4,11 @@ import json
 
 import pytest
 import torch
-from machines.fake_machine import CRASH, VERSION, WINDOWS
+from machines.fake_machine import CRASH, WINDOWS
 
 import warp_rnnt
-from warp_rnnt._install import installed
-from warp_rnnt._install.commands import diagnosis, doctor, worker
-from warp_rnnt._install.commands.diagnosis import Check
-from warp_rnnt._install.commands.survey import Survey
-from warp_rnnt._install.selection.child import Outcome
+from warp_rnnt._install import doctor, worker
+from warp_rnnt._install.doctor import Check, Survey
 from warp_rnnt._install.selection.machine import Machine, Torch
 
 
@@ -81,11 +78,10 @@ def test_a_torch_below_the_minimum(bare):
     ]
 
 
-def test_no_torch_and_no_variant(bare):
+def test_no_torch(bare):
     bare.nvidia(12040, 86)
-    first, second = report(bare)["fixes"]
-    assert first.startswith("torch is not installed")
-    assert f"warp-rnnt-cu124=={VERSION}" in second
+    (fix,) = report(bare)["fixes"]
+    assert fix.startswith("torch is not installed")
 
 
 def test_a_crashing_driver_and_a_wrong_override(bare):
@@ -119,9 +115,9 @@ def test_a_device_that_kills_the_worker_does_not_hide_the_rest(monkeypatch):
         for device in devices:
             findings.append({"device": device, "backend": "any"})
             if device == "cuda:0":
-                return Outcome(findings, "crashed with SIGABRT")
+                return findings, "crashed with SIGABRT"
             findings.append({"device": device, "error": ""})
-        return Outcome(findings, "")
+        return findings, ""
 
     monkeypatch.setattr(doctor, "run_worker", run_worker)
     checks = doctor._run_checks({"cpu": "", "cuda:0": "", "cuda:1": ""})
@@ -134,7 +130,7 @@ def test_a_device_that_kills_the_worker_does_not_hide_the_rest(monkeypatch):
 
 def fixes_on_an_a100(*checks, targets=("sm_80",), cuda=(11, 8), driver=(12, 2)):
     machine = Machine(gpus=("sm_80",), cuda_driver=driver, torch=Torch("2", cuda, None, targets))
-    return diagnosis.find_fixes(Survey(machine, {}, "", [], []), [], checks, None)
+    return doctor.find_fixes(Survey(machine, {}, "", [], []), [], checks, None)
 
 
 def test_torch_has_no_code_for_the_card():
@@ -150,14 +146,13 @@ def test_torch_does_not_see_the_card():
     assert "cannot use sm_80" in fixes_on_an_a100(Check("cpu"))[0]
 
 
-def test_a_slow_path_needs_a_fix_only_where_there_is_one():
-    assert fixes_on_an_a100(Check("cuda:0"), Check("mps", cause="no library")) == []
-    slow = [Check(f"cuda:{index}", cause="none fits.", fix="Run this.") for index in (0, 1)]
-    assert fixes_on_an_a100(*slow) == ["Slow path: none fits.\nRun this."]
+def test_two_gpus_share_one_fix():
+    slow = [Check(f"cuda:{index}", backend="portable", fix="Run this.") for index in (0, 1)]
+    assert fixes_on_an_a100(*slow) == ["Run this."]
 
 
 def test_an_extension_left_over_from_0_7_0(tmp_path, monkeypatch):
-    monkeypatch.setattr(installed, "GENERATED", tmp_path / "_lib")
+    monkeypatch.setattr(doctor, "GENERATED", tmp_path / "_lib")
     (tmp_path / "_C.py").touch()
     (tmp_path / "_C.cpython-311-x86_64-linux-gnu.so").touch()
     (fix,) = fixes_on_an_a100(Check("cuda:0"))

@@ -69,6 +69,16 @@ def test_a_torch_that_is_known_only_by_its_version(select, version, build):
     assert ("wrong build" in explanation) == build.startswith(("CPU", "ROCm"))
 
 
+@pytest.mark.parametrize(
+    "target", ["gfx11-generic", "gfx10-3-generic", "gfx9-4-generic:xnack-", "amdgcnspirv"]
+)
+def test_a_torch_with_a_target_that_serves_a_family(select, target):
+    torch = {"version": "2.10.0", "hip": "7.1", "targets": ["gfx90a", target]}
+    status, out, _ = select({"gpus": ["gfx1101"], "torch": torch})
+    assert (status, json.loads(out)["variant"]) == (0, "rocm70")
+    assert "itself has no code" not in out
+
+
 def test_a_file_as_long_as_the_limit(select):
     data = json.dumps({**L4, "gpus": ["sm_89"] * 1000}).encode().ljust(2**20)
     assert select(data) == select(L4)

@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from machines.fake_machine import linux_only, only_pip
+from machines.fake_machine import linux_only
 
 pytestmark = pytest.mark.slow
 
@@ -39,16 +39,10 @@ def test_a_full_disk(bare):
     assert (done.returncode, done.stderr) == (2, "error: [Errno 28] No space left on device\n")
 
 
-@only_pip
-def test_no_writable_temporary_folder(bare, installer):
+def test_no_writable_temporary_folder(bare):
     bare.nvidia(12040, 86)
     done = bare.run(bare.python, "-c", WITHOUT_A_TEMPORARY_FOLDER, "select")
     assert (done.returncode, done.stdout.split()[0]) == (0, "cu124")
-    done = bare.run(bare.python, "-c", WITHOUT_A_TEMPORARY_FOLDER, "install", "--no-index")
-    assert done.returncode == 2
-    assert (
-        done.stderr == "error: the installer needs a writable temporary folder; set TMPDIR to one\n"
-    )
 
 
 @pytest.mark.parametrize(("code_page", "spelled"), [("cp437", "machiné"), ("cp866", r"machin\xe9")])

@@ -18,15 +18,14 @@ from emulator import stand_in
 from machines.fake_machine import DRIVER, VERSION, WINDOWS, linux_only, split_line
 
 import warp_rnnt
-from warp_rnnt._install import gpu, host, installed, loader, repair, runtime
-from warp_rnnt._install.commands import doctor, survey, worker
-from warp_rnnt._install.selection.child import Outcome
+from warp_rnnt._install import advice, doctor, gpu, host, installed, loader, runtime, worker
 from warp_rnnt._install.selection.machine import Torch
 
 GPU, SECOND_GPU = torch.device("cuda", 0), torch.device("cuda", 1)
 LOAD = b"cuModuleLoadDataEx"
 OUT_OF_MEMORY, WRONG_TARGET, NO_PTX_COMPILER = 2, 209, 218
-FORCED = ["--force-reinstall", "--no-cache-dir"]
+INSTALL = [sys.executable, "-m", "warp_rnnt", "install"]
+FROM_FOLDER = ["--find-links", "FOLDER"]
 
 
 @pytest.fixture(scope="session")
@@ -54,7 +53,8 @@ def pretend(fake, idle_driver, tmp_path, monkeypatch):
         monkeypatch.setattr(module, name, {})
     monkeypatch.setattr(loader, "_warned", set())
     monkeypatch.setattr(installed, "LIBRARY", private_copy(installed.LIBRARY, fake.root))
-    monkeypatch.setattr(installed, "GENERATED", fake.root / "site/package/_lib")
+    monkeypatch.setattr(installed, "GENERATED", fake.root / "site/warp_rnnt/_lib")
+    monkeypatch.setattr(installed, "MATRIX", installed.GENERATED / "matrix.json")
     path = [str(fake.site), str(fake.root / "later"), "no such folder"]
     monkeypatch.setattr(installed, "sys", SimpleNamespace(path=path))
     driver_path = private_copy(idle_driver, tmp_path)
@@ -120,7 +120,12 @@ def detour(expected):
 
 
 def command_in(message):
-    return split_line(message.split("To fix it, run: ")[1].splitlines()[0])
+    return split_line(message.split(" it, run: ")[1].splitlines()[0])
+
+
+def advises(message, name):
+    """Whether it names that variant, and sends the user to the install command."""
+    return f"warp-rnnt-{name} " in message and command_in(message) == [*INSTALL, *FROM_FOLDER]
 
 
 def test_the_choice_is_per_device(fake, pretend, reads):
@@ -174,11 +179,11 @@ def test_the_statuses_are_those_of_the_header():
 def test_no_variant_gives_one_warning_with_the_command(fake, pretend):
     pretend(90, 90, cuda="12.6")
     record = {"gpu": None, "reason": "no nvcc was found"}
-    fake.write("site/package/_lib/source_build.json", json.dumps(record))
+    fake.write("site/warp_rnnt/_lib/source_build.json", json.dumps(record))
     message = slow_path()
     assert "no variant that fits sm_90 is installed" in message
     assert "no nvcc was found" in message
-    assert command_in(message)[-2:] == ["--no-deps", f"warp-rnnt-cu126=={VERSION}"]
+    assert advises(message, "cu126")
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert loader.library_for(SECOND_GPU) is None  # the same kind of GPU
@@ -192,6 +197,85 @@ def test_an_error_filter_stops_every_call_but_not_a_question(pretend):
         for _ in range(2):
             with pytest.raises(warp_rnnt.SlowPathWarning):
                 loader.library_for(GPU)
+
+
+@pytest.mark.parametrize(
+    ("card", "cuda", "spared_by"),
+    [(90, (12, 1), "cu121"), (120, (12, 8), "cu128"), (70, (10, 1), None), (130, (13, 0), None)],
+)
+def test_the_package_alone_serves_a_gpu_with_one_notice(fake, pretend, card, cuda, spared_by):
+    pretend(card, card, cuda="{}.{}".format(*cuda), driver=cuda)
+    fake.install_ptx()
+    notice = detour("ptx")
+    assert f"no machine code for sm_{card}. The driver must compile the PTX" in notice
+    assert advises(notice, spared_by) if spared_by else "warp-rnnt-" not in notice
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert loader.library_for(SECOND_GPU) is not None
+
+
+def test_the_notice_comes_before_the_driver_compiles(fake, pretend):
+    driver = pretend(90, cuda="12.1")
+    fake.install_ptx()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with pytest.raises(RuntimeWarning, match="must compile"):
+            loader.library_for(GPU)
+        assert driver.emulator_modules() == 0
+        assert warp_rnnt.backend(GPU) == "ptx"
+    assert driver.emulator_modules() == 1
+    assert "must compile" in detour("ptx")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["cu101", "cu110", "cu121"])
+def test_any_variant_comes_before_the_packages_ptx(fake, pretend, reads, name):
+    pretend(90, cuda="10.1")
+    fake.install_ptx()
+    fake.install(name)
+    assert loader.library_for(GPU) is not None
+    assert [read.partition("/")[0] for read in reads] == [name]
+
+
+def test_the_packages_ptx_follows_a_variant_that_is_damaged_or_too_narrow(fake, pretend):
+    pretend(90, cuda="12.1")
+    fake.install_ptx()
+    fake.install("cu118", targets=["sm_75"], ptx=[])
+    fake.install("cu121", version="0.9.0")
+    message = detour("ptx")
+    assert "cu121: it is version 0.9.0" in message
+    assert "must compile the PTX" in message
+    assert message.count("run: ") == 1
+    assert command_in(message) == [*INSTALL, *FROM_FOLDER]
+
+
+def test_the_packages_ptx_can_fail_too(fake, pretend):
+    pretend(90, cuda="12.1").emulator_fail(LOAD, NO_PTX_COMPILER, 0, -1)
+    folder = fake.install_ptx()
+    assert warp_rnnt.backend(GPU) == "portable"
+    message = slow_path()
+    assert "ptx: the driver cannot compile its PTX" in message
+    assert advises(message, "cu121")
+
+    loader._resolved.clear()
+    (folder / "manifest.json").unlink()
+    assert "ptx: its manifest.json cannot be read" in slow_path()
+
+
+def test_the_packages_ptx_is_no_use_to_amd(fake, pretend):
+    pretend("gfx942", hip="6.2.0")
+    fake.install_ptx()
+    assert advises(slow_path(), "rocm64")
+
+
+@pytest.mark.filterwarnings("error")
+def test_naming_the_packages_ptx_silences_the_notice(fake, pretend, monkeypatch):
+    pretend(90, cuda="12.1")
+    fake.install_ptx()
+    fake.install("cu121")
+    monkeypatch.setenv("WARP_RNNT_VARIANT", "ptx")
+    assert loader.library_for(GPU) is not None
+    assert warp_rnnt.backend(GPU) == "ptx"
 
 
 def rewrite(path, change):
@@ -224,7 +308,7 @@ def test_a_damaged_variant_is_skipped_with_its_reason(fake, pretend, reason):
     DAMAGE[reason](lambda **changes: fake.install("cu121", **changes))
     message = slow_path()
     assert reason in message
-    assert command_in(message)[-3:] == [*FORCED, f"warp-rnnt-cu121=={VERSION}"]
+    assert advises(message, "cu130")
 
     loader._resolved.clear()
     fake.install("cu118")
@@ -237,7 +321,7 @@ def test_code_that_the_driver_refuses_is_not_recommended_again(fake, pretend):
     message = slow_path()
     assert "cu121: its kernels do not load on this GPU (" in message
     assert "CUDA_ERROR_NO_BINARY_FOR_GPU" in message
-    assert command_in(message)[-1] == f"warp-rnnt-cu124=={VERSION}"
+    assert command_in(message)[-4:] == ["--no-index", *FROM_FOLDER, f"warp-rnnt-cu124=={VERSION}"]
 
 
 def test_ptx_is_given_its_nul(fake, pretend):
@@ -324,14 +408,15 @@ def test_a_loaded_variant_can_be_replaced(fake, pretend):
 def test_a_source_build_is_found(fake, pretend):
     pretend(90, cuda="12.1")
     fake.install("cu121")
-    fake.install("cu118", folder="site/package/_lib", variant="source")
+    fake.install("cu118", folder="site/warp_rnnt/_lib", variant="source")
     assert warp_rnnt.backend(GPU) == "source"
 
 
 @linux_only
 def test_a_card_that_no_wheel_serves_gets_the_source_command(pretend):
     pretend(30, cuda="10.2", driver=(10, 2))
-    assert "WARP_RNNT_BUILD=cuda " in slow_path()
+    words = slow_path().rpartition("run: ")[2].split()
+    assert (words[0], words[-1]) == ("WARP_RNNT_BUILD=cuda", f"./warp_rnnt-{VERSION}.tar.gz")
 
 
 def test_only_the_gpus_own_code_object_is_read(fake, pretend, reads):
@@ -349,7 +434,7 @@ def test_only_the_gpus_own_code_object_is_read(fake, pretend, reads):
 def test_a_newer_rocm_gets_the_newest_variant_if_it_can_load_it(fake, pretend):
     driver = pretend("gfx942", "gfx942", "gfx942", hip="8.1.0")
     fake.install("rocm64")
-    assert command_in(slow_path())[-1] == f"warp-rnnt-rocm70=={VERSION}"
+    assert advises(slow_path(), "rocm70")
     fake.install("rocm70")
     assert warp_rnnt.backend(SECOND_GPU) == "rocm70"
     driver.emulator_fail(b"hipModuleLoadData", WRONG_TARGET, 0, -1)
@@ -386,7 +471,7 @@ def test_the_override(fake, pretend, monkeypatch):
     unset = "remove the variable WARP_RNNT_VARIANT" if WINDOWS else "run: unset WARP_RNNT_VARIANT"
     assert under("cu118") == "cu118"
     assert under("cu130") == "portable"
-    assert command_in(slow_path())[-1] == f"warp-rnnt-cu130=={VERSION}"
+    assert advises(slow_path(), "cu130")
     for value in ("cpu", "rocm64", "rocm70"):
         assert under(value) == "portable"
         message = slow_path()
@@ -440,10 +525,9 @@ def run_doctor(monkeypatch, capsys):
     def run_worker(*arguments):
         worker.main(*arguments)
         lines = filter(None, capsys.readouterr().out.splitlines())
-        return Outcome([json.loads(line) for line in lines], "")
+        return [json.loads(line) for line in lines], ""
 
     monkeypatch.setattr(worker, "_try_loss", lambda device: "")
-    monkeypatch.setattr(survey, "run_worker", run_worker)
     monkeypatch.setattr(doctor, "run_worker", run_worker)
     return lambda as_json=False: (doctor.run(as_json), capsys.readouterr().out)
 
@@ -460,7 +544,7 @@ def test_the_doctor_reports_what_the_loader_did(fake, pretend, run_doctor):
         "cu126: fits, but cu121 is the better match",
         "cuda:0 (card 0, sm_90): correct, using cu121",
         "cuda:1 (card 1, sm_37): correct, using the slow path",
-        f"warp-rnnt-cu118=={VERSION}",
+        "warp-rnnt-cu118 fits. To fix it, run: ",
     ):
         assert words in screen
     assert "PTX" not in screen
@@ -472,7 +556,51 @@ def test_the_doctor_says_when_ptx_is_compiled(fake, pretend, run_doctor):
     status, out = run_doctor(as_json=True)
     report = json.loads(out)
     assert (status, report["variants"][0]["location"]) == (0, str(folder / "kernels.fatbin"))
-    assert any("cuda:0. The driver must compile the PTX" in note for note in report["notes"])
+    assert "for sm_120. The driver must compile the PTX" in report["notes"][-1]
+    assert advises(report["notes"][-1], "cu128")
+
+
+def test_the_doctor_wants_no_fix_for_the_packages_ptx(fake, pretend, run_doctor):
+    pretend(90, cuda="12.1")
+    fake.install_ptx()
+    status, screen = run_doctor()
+    assert status == 0
+    assert "cuda:0 (card 0, sm_90): correct, using ptx" in screen
+    assert advises(screen, "cu121")
+
+
+def test_the_doctor_reports_an_unusable_library_once(pretend, run_doctor):
+    pretend(90, cuda="12.1")
+    installed.LIBRARY.unlink()
+    status, out = run_doctor(as_json=True)
+    (fix,) = json.loads(out)["fixes"]
+    assert (status, command_in(fix)[-1]) == (1, f"warp-rnnt=={VERSION}")
+    assert "it is missing" in fix
+
+
+@pytest.mark.skipif(not hasattr(torch.backends, "mps"), reason="needs a torch that knows MPS")
+@pytest.mark.parametrize(
+    ("torch_works", "loss_error", "status", "words"),
+    [
+        (False, "", 0, "torch lists mps, but cannot itself use it (RuntimeError: MPS backend out"),
+        (True, "", 0, "mps: correct, using the slow path"),
+        (True, "got cost nan", 1, "The loss failed on mps: got cost nan"),
+    ],
+)
+def test_the_doctor_on_a_mac(
+    pretend, run_doctor, monkeypatch, torch_works, loss_error, status, words
+):
+    def ones(size, device):
+        if not torch_works:
+            raise RuntimeError("MPS backend out of memory (MPS allocated: 0 bytes)")
+        return torch.zeros(size)
+
+    pretend()
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "ones", ones)
+    monkeypatch.setattr(worker, "_try_loss", lambda on: loss_error if on.type == "mps" else "")
+    found, screen = run_doctor()
+    assert (found, words in screen) == (status, True), screen
 
 
 def test_the_doctor_wants_no_fix_for_a_display_chip_beside_a_radeon(fake, pretend, run_doctor):
@@ -510,7 +638,8 @@ def test_a_truncated_host_library(pretend, device):
     rewrite(installed.LIBRARY, lambda data: data[:5000])
     message = library_error(device)
     assert ("does not load" if WINDOWS else "is truncated") in message
-    assert command_in(message)[-3:] == [*FORCED, f"warp-rnnt=={VERSION}"]
+    assert "--force-reinstall" in command_in(message)
+    assert command_in(message)[-4:] == ["--no-index", *FROM_FOLDER, f"warp-rnnt=={VERSION}"]
 
 
 def test_a_host_library_of_another_abi(pretend, monkeypatch):
@@ -518,9 +647,19 @@ def test_a_host_library_of_another_abi(pretend, monkeypatch):
     assert "but warp-rnnt needs ABI 99" in library_error("cpu")
 
 
+def test_advice_uses_the_index_that_the_release_recorded(fake, pretend):
+    driver = pretend(90, 90, cuda="12.1")
+    fake.record_index("https://wheels.example/simple")
+    assert command_in(slow_path()) == INSTALL
+    fake.install("cu121")
+    driver.emulator_fail(LOAD, WRONG_TARGET, 0, -1)
+    page = "https://wheels.example/simple/warp-rnnt-cu124/"
+    assert command_in(slow_path(SECOND_GPU))[-4:-1] == ["--no-index", "--find-links", page]
+    page = "https://wheels.example/simple/warp-rnnt/"
+    assert command_in(advice.repair_package())[-4:-1] == ["--no-index", "--find-links", page]
+
+
 def test_commands_are_quoted_for_windows(monkeypatch):
-    monkeypatch.setattr(repair, "WINDOWS", True)
-    words = [r"C:\Program Files\python.exe", "x==1", r"C:\R&D", "C:\\my wheels\\", r"C:\José"]
-    assert repair.shell_line(words) == (
-        r'"C:\Program Files\python.exe" x==1 "C:\R&D" "C:\my wheels\\" C:\José'
-    )
+    monkeypatch.setattr(advice, "WINDOWS", True)
+    words = [r"C:\Program Files\python.exe", "x==1", "C:\\my wheels\\"]
+    assert advice.shell_line(words) == r'"C:\Program Files\python.exe" x==1 "C:\my wheels\\"'

@@ -1,11 +1,15 @@
 """A made-up machine: drivers, a sysfs tree, a torch and installed variants, all in one folder."""
 
+import contextlib
+import functools
+import http.server
 import json
 import os
 import shlex
 import shutil
 import subprocess
 import sys
+import threading
 import zipfile
 import zlib
 from pathlib import Path
@@ -14,7 +18,7 @@ import pytest
 from emulator.stand_in import IMAGES, PTX
 
 import warp_rnnt
-from warp_rnnt._install.installed import MATRIX
+from warp_rnnt._install.installed import LIBRARY, MATRIX
 from warp_rnnt._version import ABI_VERSION
 
 WINDOWS = sys.platform == "win32"
@@ -31,14 +35,22 @@ only_uv = pytest.mark.parametrize("installer", ["uv"], indirect=True)
 
 
 def _is_setting(name):
-    prefixes = ("WARP_RNNT_VARIANT", "HSA_OVERRIDE", "PIP_", "UV_", "PYTHON", "VIRTUAL_ENV")
+    prefixes = (
+        "WARP_RNNT_VARIANT",
+        "HSA_OVERRIDE",
+        "PIP_",
+        "UV_",
+        "POETRY_",
+        "PYTHON",
+        "VIRTUAL_ENV",
+    )
     return name.startswith(prefixes) or name.endswith("_VISIBLE_DEVICES")
 
 
 def borrow(package, folder):
-    """Put a package into a folder of the import path."""
+    """Make a package or a file appear in another folder."""
     if WINDOWS:  # where links need a privilege
-        shutil.copytree(package, folder / package.name)
+        (shutil.copytree if package.is_dir() else shutil.copy)(package, folder / package.name)
     else:
         (folder / package.name).symlink_to(package)
 
@@ -77,6 +89,40 @@ def write_wheel(folder, name, files, *requirements):
             wheel.writestr(file, data)
 
 
+def variant_wheel(folder, name, **changes):
+    files = {f"warp_rnnt_{name}/{n}": data for n, data in variant_files(name, **changes).items()}
+    write_wheel(folder, f"warp-rnnt-{name}", files, f"warp-rnnt=={VERSION}")
+
+
+def write_index(folder, files):
+    """Lay files out as a simple index, and return its folder."""
+    for file in files:
+        project = folder / file.name.partition("-")[0].replace("_", "-")
+        project.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, project)
+        with open(project / "index.html", "a") as page:
+            page.write(f'<a href="{file.name}">{file.name}</a>\n')
+    return folder
+
+
+@contextlib.contextmanager
+def serving(folder):
+    """Serve a folder on loopback. Yields its URL, and a list of the paths that are asked for."""
+    asked = []
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def log_request(self, *_):
+            asked.append(self.path)
+
+    handler = functools.partial(Handler, directory=str(folder))
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", asked
+        finally:
+            server.shutdown()
+
+
 class Compiler:
     """Compiles each stand-in driver once. Windows takes one that was built beforehand."""
 
@@ -109,6 +155,12 @@ class FakeMachine:
         self.env["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, paths))
         self.write(DRIVER, self._compile().read_bytes())
         self.python = sys.executable
+        self.record_index(None)
+
+    def record_index(self, url):
+        """Make its warp-rnnt a release that has this index of its own."""
+        matrix = {**json.loads(MATRIX.read_bytes()), "index": url}
+        self.write("site/warp_rnnt/_lib/matrix.json", json.dumps(matrix))
 
     def enter(self, monkeypatch):
         """Make it this process's machine."""
@@ -150,6 +202,10 @@ class FakeMachine:
             self.write(f"{folder}/{file}", data)
         return self.root / folder
 
+    def install_ptx(self):
+        """Give its warp-rnnt the PTX that a wheel has."""
+        return self.install("cu101", "site/warp_rnnt/_lib/ptx", variant="ptx")
+
     def use_empty_environment(self):
         """Switch to a Python that has neither torch nor pip."""
         venv = self.root / "venv"
@@ -163,8 +219,13 @@ class FakeMachine:
         return sorted(stem.replace("warp_rnnt_", "") for stem in stems)
 
     def run(self, *command, **options):
-        if not (self.site / "warp_rnnt").exists():
-            borrow(PACKAGE, self.site)
+        package = self.site / "warp_rnnt"
+        if not (package / "__init__.py").exists():
+            # Without this checkout's own GPU code and index.
+            for part in PACKAGE.iterdir():
+                if part.name != "_lib":
+                    borrow(part, package)
+            borrow(LIBRARY, package / "_lib")
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         text = {"encoding": "utf-8", "errors": "replace"}
         options = {"env": self.env, "cwd": self.root, "timeout": 600, **pipes, **text, **options}

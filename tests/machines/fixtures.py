@@ -1,5 +1,6 @@
 """The fixtures that tests/selection, tests/install and tests/cli share."""
 
+import contextlib
 import os
 import shutil
 from importlib.machinery import PathFinder
@@ -9,15 +10,16 @@ import pytest
 
 from .fake_machine import (
     ENTRIES,
-    VERSION,
     Compiler,
     FakeMachine,
     borrow,
-    variant_files,
+    serving,
+    variant_wheel,
+    write_index,
     write_wheel,
 )
 
-__all__ = ["bare", "compile_driver", "fake", "installer", "pip_folder", "wheels"]
+__all__ = ["bare", "compile_driver", "fake", "installer", "pip_folder", "serve", "wheels"]
 
 
 @pytest.fixture(scope="session")
@@ -44,9 +46,17 @@ def wheels(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheels")
     write_wheel(folder, "warp-rnnt", {})
     for name in ENTRIES:
-        files = {f"warp_rnnt_{name}/{file}": data for file, data in variant_files(name).items()}
-        write_wheel(folder, f"warp-rnnt-{name}", files, f"warp-rnnt=={VERSION}")
+        variant_wheel(folder, name)
     return folder
+
+
+@pytest.fixture
+def serve(tmp_path_factory):
+    """Returns a function that serves files as an index, and gives its URL and its requests."""
+    with contextlib.ExitStack() as servers:
+        yield lambda files: servers.enter_context(
+            serving(write_index(tmp_path_factory.mktemp("index"), files))
+        )
 
 
 @pytest.fixture(scope="session")

@@ -8,14 +8,13 @@ from pathlib import Path
 import pytest
 
 from warp_rnnt._install.installed import MATRIX
-from warp_rnnt._install.selection.advice import WHEEL_PLATFORMS
 from warp_rnnt._install.selection.choice import choose
 from warp_rnnt._install.selection.fields import SelectionError
 from warp_rnnt._install.selection.machine import read_machine
+from warp_rnnt._install.selection.rules import Matrix, read_matrix
 from warp_rnnt._install.selection.targets import has_machine_code, has_ptx
-from warp_rnnt._install.selection.variant import read_matrix
 
-VARIANTS = read_matrix(MATRIX)
+RELEASE = read_matrix(MATRIX)
 REPORTED = json.loads(Path(__file__).with_name("machines.json").read_bytes())
 
 
@@ -30,7 +29,7 @@ def names(choice):
 
 @pytest.mark.parametrize("case", REPORTED, ids=lambda case: case["name"])
 def test_reported_machines(case):
-    choice = choose(read_machine(json.dumps(case["machine"]).encode()), VARIANTS)
+    choice = choose(read_machine(json.dumps(case["machine"]).encode()), RELEASE)
     assert (choice.variant and choice.variant.name) in (case["accept"] or [None])
     for word in case["mentions"]:
         assert word.lower() in choice.explanation.lower()
@@ -119,8 +118,8 @@ CHOICES = {
 @pytest.mark.parametrize("case", CHOICES)
 def test_choices(case):
     described, expected = CHOICES[case]
-    assert names(choose(described, VARIANTS)) == expected.split()
-    assert names(choose(described, VARIANTS[::-1])) == expected.split()
+    assert names(choose(described, RELEASE)) == expected.split()
+    assert names(choose(described, Matrix(RELEASE.variants[::-1]))) == expected.split()
 
 
 REFUSALS = {
@@ -130,7 +129,7 @@ REFUSALS = {
     "CPU torch": (machine(version="2.5.1"), "no GPU is visible"),
     "no GPU, CUDA 9 torch": (machine(cuda="9.2"), "from source"),
     "no GPU, ROCm 4": (machine(hip="4.5"), "WARP_RNNT_BUILD=rocm"),
-    "RX 5700": (machine("gfx1010", hip="6.2"), "WARP_RNNT_BUILD=rocm"),
+    "RX 580": (machine("gfx803", hip="6.2"), "WARP_RNNT_BUILD=rocm"),
     "RX 9070 under ROCm 5": (machine("gfx1201", hip="5.7"), "ROCm 6.x (rocm64)"),
 }
 
@@ -138,7 +137,7 @@ REFUSALS = {
 @pytest.mark.parametrize("case", REFUSALS)
 def test_a_refusal_gives_the_remedy_and_the_override(case):
     described, remedy = REFUSALS[case]
-    choice = choose(described, VARIANTS)
+    choice = choose(described, RELEASE)
     assert names(choice) == []
     assert remedy in choice.summary
     assert "WARP_RNNT_VARIANT" in choice.summary
@@ -160,7 +159,7 @@ def test_a_refusal_gives_the_remedy_and_the_override(case):
     ],
 )
 def test_the_driver_that_is_advised_knows_the_card_and_runs_torch(described, advice):
-    assert advice in choose(described, VARIANTS).summary
+    assert advice in choose(described, RELEASE).summary
 
 
 JETSONS = {
@@ -180,7 +179,7 @@ JETSONS = {
 def test_every_jetson_gets_code_that_its_jetpack_can_load(board):
     chip, cuda, expected = JETSONS[board]
     for torch in ({}, {"cuda": cuda}):
-        choice = choose(machine(chip, cuda, cpu="aarch64", **torch), VARIANTS)
+        choice = choose(machine(chip, cuda, cpu="aarch64", **torch), RELEASE)
         assert names(choice) == [expected]
         assert ("Python 3.7 or newer" in choice.explanation) == (cuda == "10.2")
 
@@ -191,19 +190,53 @@ def test_every_jetson_gets_code_that_its_jetpack_can_load(board):
     "torch", [{}, {"version": "2.5.1"}, {"cuda": "13.0", "targets": ["sm_90"]}]
 )
 def test_a_jetson_is_never_told_to_change_its_driver(chip, driver, torch):
-    explanation = choose(machine(chip, driver, cpu="aarch64", **torch), VARIANTS).explanation
+    explanation = choose(machine(chip, driver, cpu="aarch64", **torch), RELEASE).explanation
     assert not re.search(r"(?i)(install|update|needs) (an?|the) (\w+ )?driver", explanation)
 
 
 def test_a_display_chip_beside_a_radeon_goes_unmentioned():
     torch = {"hip": "6.4", "targets": ["gfx1100"]}
-    alone, beside = (choose(machine(g, **torch), VARIANTS) for g in ("gfx1100", "gfx1100 gfx90c"))
+    alone, beside = (choose(machine(g, **torch), RELEASE) for g in ("gfx1100", "gfx1100 gfx90c"))
     assert beside.explanation.replace(", gfx90c", "", 1) == alone.explanation
 
 
-def test_the_platforms_with_a_wheel_are_those_of_the_matrix():
-    built = json.loads(MATRIX.read_bytes())["platforms"]
-    assert sorted(WHEEL_PLATFORMS) == sorted((one["os"], one["cpu"]) for one in built)
+def test_windows_on_arm_is_not_told_to_compile():
+    laptop = machine(os="windows", cpu="arm64")
+    without = choose(laptop, replace(RELEASE, platforms=(("windows", "x86_64"),))).explanation
+    assert "cannot be compiled on Windows: use an x86_64 Python, or WSL" in without
+    assert "from source" not in without
+    with_a_wheel = replace(RELEASE, platforms=(("windows", "aarch64"),))
+    assert "no wheel" not in choose(laptop, with_a_wheel).explanation
+
+
+@pytest.mark.parametrize(
+    ("driver", "targets", "faulty"),
+    [
+        ("13.2", ["sm_80", "sm_90", "sm_110"], False),
+        ("14.0", ["sm_80", "sm_90", "sm_110"], False),
+        ("13.2", ["sm_90", "sm_110"], True),
+        ("12.6", ["sm_80", "sm_90"], True),
+    ],
+)
+def test_an_orin_runs_the_torch_for_arm_servers_from_cuda_13_2(driver, targets, faulty):
+    orin = machine("sm_87", driver, cpu="aarch64", cuda=driver, targets=targets)
+    assert ("itself has no code" in choose(orin, RELEASE).explanation) == faulty
+
+
+def test_the_package_alone_serves_every_nvidia_machine_that_a_variant_does():
+    cards = [37, 50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90, 100, 110, 120, 121, 130]
+    for card in cards:
+        for driver in ("10.1", "10.2", "11.4", "12.2", "12.8", "13.2"):
+            described = machine(f"sm_{card}", driver)
+            assert choose(described, RELEASE).variant.is_wheel
+            alone = choose(described, RELEASE, available=["ptx"])
+            assert (alone.variant.name, names(alone)) == ("ptx", [])
+
+
+def test_select_says_that_the_package_alone_would_do():
+    words = "ptx: comes with warp-rnnt itself"
+    assert words in choose(machine("sm_90", "12.4"), RELEASE).explanation
+    assert words not in choose(machine("gfx942", hip="6.2"), RELEASE).explanation
 
 
 @pytest.mark.parametrize(
@@ -221,12 +254,12 @@ def test_the_platforms_with_a_wheel_are_those_of_the_matrix():
     ],
 )
 def test_what_is_amiss_is_named(described, words):
-    assert words in choose(described, VARIANTS).explanation
+    assert words in choose(described, RELEASE).explanation
 
 
 def test_torch_with_ptx_has_code_for_newer_cards():
     described = machine("sm_90", "12.4", cuda="11.7", targets=["sm_86", "compute_86"])
-    assert "itself has no code" not in choose(described, VARIANTS).explanation
+    assert "itself has no code" not in choose(described, RELEASE).explanation
 
 
 def test_every_choice_on_a_grid_of_nvidia_machines_can_run():
@@ -236,8 +269,8 @@ def test_every_choice_on_a_grid_of_nvidia_machines_can_run():
             for cuda in (None, "10.2", "11.7", "12.6", "13.0"):
                 torch = {"cuda": cuda} if cuda else {}
                 described = machine(f"sm_{card}", driver, **torch)
-                ways = {v: _how_it_runs(v, card, described.cuda_driver) for v in VARIANTS}
-                chosen = choose(described, VARIANTS).variant
+                ways = {v: _how_it_runs(v, card, described.cuda_driver) for v in RELEASE.variants}
+                chosen = choose(described, RELEASE).variant
                 assert ways.get(chosen, 0) == max(ways.values()), described
 
 
@@ -253,32 +286,32 @@ def _how_it_runs(variant, card, driver):
 
 
 def test_the_override_wins_but_says_when_it_cannot_run():
-    choice = choose(machine("sm_61", "13.0"), VARIANTS, " CU130\n")
+    choice = choose(machine("sm_61", "13.0"), RELEASE, " CU130\n")
     assert names(choice) == ["cu130"]
     assert "will not run here: it has no code for sm_61" in choice.summary
-    assert names(choose(machine(), VARIANTS, "rocm57")) == ["rocm57"]
-    assert names(choose(machine("gfx1100"), VARIANTS, "rocm57")) == ["rocm57"]
-    assert names(choose(machine("sm_86", "12.4"), VARIANTS, "cpu")) == []
-    assert names(choose(machine("sm_86", "12.4"), VARIANTS, "")) == ["cu124"]
+    assert names(choose(machine(), RELEASE, "rocm57")) == ["rocm57"]
+    assert names(choose(machine("gfx1100"), RELEASE, "rocm57")) == ["rocm57"]
+    assert names(choose(machine("sm_86", "12.4"), RELEASE, "cpu")) == []
+    assert names(choose(machine("sm_86", "12.4"), RELEASE, "")) == ["cu124"]
 
 
 def test_a_wrong_override_lists_the_right_ones():
-    with pytest.raises(SelectionError, match=r"'cu12'.*cu101, .*rocm70, cpu\."):
-        choose(machine(), VARIANTS, "cu12")
+    with pytest.raises(SelectionError, match=r"'cu12'.*cu101, .*rocm70, ptx, cpu\."):
+        choose(machine(), RELEASE, "cu12")
 
 
 def test_only_wheels_available_are_chosen_unless_one_is_named():
     hopper, available = machine("sm_90", "13.0", cuda="13.0"), ["cu121", "rocm57"]
-    assert names(choose(hopper, VARIANTS, None, available)) == ["cu121"]
-    assert names(choose(hopper, VARIANTS, "cu130", available)) == ["cu130"]
-    assert names(choose(machine("gfx1100"), VARIANTS, None, available)) == ["rocm57"]
-    choice = choose(machine("sm_37", "11.4"), VARIANTS, None, available)
+    assert names(choose(hopper, RELEASE, None, available)) == ["cu121"]
+    assert names(choose(hopper, RELEASE, "cu130", available)) == ["cu130"]
+    assert names(choose(machine("gfx1100"), RELEASE, None, available)) == ["rocm57"]
+    choice = choose(machine("sm_37", "11.4"), RELEASE, None, available)
     assert names(choice) == []
     assert "nox -s build -- cu112" in choice.summary
 
 
 def test_a_source_build_comes_before_a_wheel_that_does_no_better():
-    by_name = {variant.name: variant for variant in VARIANTS}
-    installed = [by_name["cu128"], replace(by_name["cu118"], name="source")]
-    assert names(choose(machine("sm_90", "12.8", cuda="12.8"), installed)) == ["source"]
+    by_name = {variant.name: variant for variant in RELEASE.variants}
+    installed = Matrix((by_name["cu128"], replace(by_name["cu118"], name="source")))
+    assert choose(machine("sm_90", "12.8", cuda="12.8"), installed).variant.name == "source"
     assert names(choose(machine("sm_120", "12.8", cuda="12.8"), installed)) == ["cu128"]

@@ -12,8 +12,8 @@ from typing import Iterable, Iterator
 
 from .._version import ABI_VERSION, __version__
 from .selection.fields import Fields, SelectionError, parse_json
+from .selection.rules import PTX, SOURCE, Matrix, Variant, read_matrix, read_variant
 from .selection.targets import chip, has_machine_code
-from .selection.variant import SOURCE, Variant, read_matrix, read_variant
 
 GENERATED = Path(__file__).absolute().parents[1] / "_lib"
 MATRIX = GENERATED / "matrix.json"
@@ -84,6 +84,8 @@ def find_installed(places: Iterable[str | Path] | None = None) -> list[Installed
         places = [*sys.path, GENERATED.parents[1]]
         if os.path.exists(GENERATED / _MANIFEST):
             found[SOURCE] = _inspect(SOURCE, GENERATED)
+        if os.path.exists(GENERATED / PTX):
+            found[PTX] = _inspect(PTX, GENERATED / PTX)
     for name, folder in dict.fromkeys(_folders(places)):
         if name not in found:
             found[name] = _inspect(name, folder)
@@ -100,7 +102,7 @@ def _folders(places: Iterable[str | Path]) -> Iterator[tuple[str, Path]]:
         except (OSError, ValueError):  # a zip file, or an entry that is no path
             continue
         for entry in sorted(entries):
-            # An installer's record counts without its folder, as it makes the installer skip it.
+            # A .dist-info without its folder is a damaged variant that pip takes for installed.
             match = _FOLDER.fullmatch(entry) or _INSTALLER_RECORD.fullmatch(entry)
             if match:
                 folder = Path(place, f"warp_rnnt_{match[1]}").absolute()
@@ -140,18 +142,12 @@ def _read_files(manifest: Fields) -> dict[str, tuple[int, int]]:
     return files
 
 
-def matrix_or_empty() -> list[Variant]:
-    """The list of all variants, for callers that can do without it."""
+def matrix_or_empty() -> Matrix:
+    """For callers that can do without it: an installed variant loads by its manifest alone."""
     try:
         return read_matrix(MATRIX)
     except SelectionError:
-        return []
-
-
-def known_variants(matrix: Iterable[Variant], installed: Iterable[Installed]) -> list[Variant]:
-    """Every variant, an installed one as its manifest has it: a build can change its targets."""
-    variants = [*matrix, *(one.variant for one in installed if one.variant)]
-    return list({variant.name: variant for variant in variants}.values())
+        return Matrix()
 
 
 def source_build_note() -> str:

@@ -1,4 +1,4 @@
-"""Gives the back ends the host library, ready for a device, or warns that it cannot serve it."""
+"""Gives the losses the host library, with kernels loaded for a device, or warns that none fit."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 import threading
 import warnings
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Callable
 
 import torch
 
@@ -29,13 +29,11 @@ class LibraryError(RuntimeError):
 
 @dataclass(frozen=True)
 class Resolution:
-    """What serves one device. Without a library, `cause` and `fix` say why and what to do."""
+    """What serves one device. The slow path has no library."""
 
     name: str = "portable"
     library: ctypes.CDLL | None = None
-    cause: str = ""
-    fix: str = ""
-    detour: str = ""  # with a library: why the variant is not the first choice
+    warning: str = ""  # the cause and the fix, if it is slower than it could be
     search: Search | None = None  # for a GPU
 
 
@@ -58,8 +56,9 @@ def backend(device: torch.device | str | int) -> str:
     """Name the code that computes losses on `device`.
 
     Returns:
-        "cpu" for the CPU library, a variant such as "cu121" or "rocm64", "source" for GPU code
-        compiled on installation, or "portable" for the slow path. Asking never warns.
+        "cpu" for the CPU library, a variant such as "cu121" or "rocm64", "ptx" for the PTX in
+        warp-rnnt itself, "source" for GPU code compiled on installation, or "portable" for the
+        slow path. Asking never warns.
     """
     return resolve(torch.device(device)).name
 
@@ -73,31 +72,32 @@ def library_for(device: torch.device) -> ctypes.CDLL | None:
     None may be temporary: a load that failed for a passing reason is tried again at each call.
     The CPU never gets None: an unusable host library raises LibraryError, for every device.
     """
-    found = resolve(device)
+    found = resolve(device, _warn_once)
     if found.library is None:
-        _warn_once(f"warp_rnnt takes a slow path: {found.cause}\n{found.fix}", SlowPathWarning)
-    elif found.detour:
-        _warn_once(found.detour, RuntimeWarning)
+        _warn_once(f"warp_rnnt takes a slow path: {found.warning}", SlowPathWarning)
+    else:
+        _warn_once(found.warning)
     return found.library
 
 
-def _warn_once(message: str, category: type[Warning]) -> None:
+def _warn_once(message: str, category: type[Warning] = RuntimeWarning) -> None:
     with _lock:
-        if message not in _warned:
+        if message and message not in _warned:
             # Noted only afterwards, so that a filter of "error" stops every call.
             warnings.warn(message, category, stacklevel=3)
             _warned.add(message)
 
 
-def resolve(device: torch.device) -> Resolution:
+def resolve(device: torch.device, announce: Callable[[str], None] = lambda _: None) -> Resolution:
+    """Find what serves the device, once. `announce` is told before the driver compiles our PTX."""
     if device not in _resolved:
         device = _checked(device)
     with _lock:
         found = _resolved.get(device)
         if found is None:
-            found = _resolved[device] = _resolve(device)
+            found = _resolved[device] = _resolve(device, announce)
         elif found.search and found.search.postponed:
-            found = _resolved[device] = _run(found.search)
+            found = _resolved[device] = _run(found.search, announce)
         return found
 
 
@@ -117,34 +117,28 @@ def _checked(device: torch.device) -> torch.device:
     return device
 
 
-def _resolve(device: torch.device) -> Resolution:
+def _resolve(device: torch.device, announce: Callable[[str], None]) -> Resolution:
     try:
         library = host.open_library(installed.LIBRARY)
     except host.LoadError as error:
-        from .repair import advise_on_package
+        from .advice import repair_package
 
-        raise LibraryError(
-            f"warp_rnnt's library is unusable: {error}.\n{advise_on_package()}"
-        ) from None
-    if device.type not in ("cpu", "cuda"):
-        return Resolution(
-            cause=f"it has no native library for {device.type} devices.",
-            fix="The result is the same. The CPU may be faster: pass tensor.cpu().",
-        )
+        message = f"warp_rnnt's library is unusable: {error}.\n{repair_package()}"
+        raise LibraryError(message) from None
     if device.type == "cpu":
         return Resolution("cpu", library)
-    from .gpu import Search
+    if device.type != "cuda":
+        return Resolution(
+            warning=f"it has no native library for {device.type} devices.\n"
+            "The result is the same, and there is nothing to install."
+        )
+    from .gpu import Search  # here, so that a program with no GPU does not import it
 
-    return _run(Search(library, device.index))
+    return _run(Search(library, device.index), announce)
 
 
-def _run(search: Search) -> Resolution:
-    search.run()
-    if search.loaded and not search.damaged and not search.refused:
-        return Resolution(search.loaded.variant.name, search.library, search=search)
-    from . import explain
-
+def _run(search: Search, announce: Callable[[str], None]) -> Resolution:
+    search.run(announce)
     if search.loaded:
-        name = search.loaded.variant.name
-        return Resolution(name, search.library, detour=explain.detour(search), search=search)
-    return Resolution(cause=explain.cause(search), fix=explain.fix(search), search=search)
+        return Resolution(search.loaded.variant.name, search.library, search.warning(), search)
+    return Resolution(warning=f"{search.cause()}\n{search.fix()}", search=search)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 from .targets import Level, parse_level, platform_of
 
@@ -67,7 +67,7 @@ class Fields:
     def allow(self, known: Sequence[str]) -> None:
         for key in self.values:
             if key not in known:
-                import difflib  # kept off the path of a first loss
+                import difflib  # here, as importing it would slow a first loss
 
                 close = difflib.get_close_matches(key.lower(), known, n=1)
                 hint = f'did you mean "{close[0]}"?' if close else f"expected {', '.join(known)}"
@@ -94,13 +94,19 @@ class Fields:
             raise self.wrong(key, expected)
         return level
 
-    def targets(self, key: str) -> tuple[str, ...]:
+    def objects(self, key: str) -> list[Fields]:
+        value = self.values.get(key)
+        if not isinstance(value, list):
+            raise self.wrong(key, "a list")
+        return [Fields(item, key) for item in value]
+
+    def targets(self, key: str, valid: Callable[[str], object] = platform_of) -> tuple[str, ...]:
         value = self.values.get(key)
         if value is None:
             return ()
         if isinstance(value, list) and all(isinstance(item, str) for item in value):
             names = tuple(item.strip().lower() for item in value)
-            if all(map(platform_of, names)):
+            if all(map(valid, names)):
                 return names
         raise self.wrong(key, 'a list of targets such as ["sm_86"] or ["gfx90a"]')
 

@@ -5,14 +5,25 @@ from __future__ import annotations
 import platform
 import re
 import sys
+import sysconfig
 from dataclasses import dataclass
 
 from .fields import Fields, parse_json
-from .targets import Level, chip, has_machine_code, has_ptx, parse_level, platform_of, show_level
+from .targets import (
+    Level,
+    chip,
+    has_desktop_code,
+    has_machine_code,
+    has_ptx,
+    parse_level,
+    platform_of,
+    show_level,
+)
 
 _SYSTEMS = ("linux", "windows", "macos", "other")
 _OS_NAMES = {"win32": "windows", "darwin": "macos", "wsl": "linux"}
 _CPU_NAMES = {"amd64": "x86_64", "x64": "x86_64", "x86-64": "x86_64", "arm64": "aarch64"}
+_TORCH_TARGET = re.compile(r"(sm_|compute_|lto_|gfx|amdgcn)[a-z0-9_:+-]+")
 
 
 @dataclass(frozen=True)
@@ -42,11 +53,6 @@ class Torch:
         """True for a version such as NVIDIA's 2.1.0a0+41361538.nv23.06, with no toolkit given."""
         return not self.toolkit and bool(self.targets or re.search(r"\+.*(rocm|nv)", self.version))
 
-    def lacks_code_for(self, gpu: str) -> bool:
-        return bool(self.targets) and not (
-            has_machine_code(self.targets, gpu) or has_ptx(self.targets, gpu)
-        )
-
     def __str__(self) -> str:
         if self.is_unknown_gpu_build:
             return f"torch {self.version} (GPU build, toolkit not known)"
@@ -68,6 +74,18 @@ class Machine:
 
     def gpus_of(self, platform: str | None) -> tuple[str, ...]:
         return tuple(gpu for gpu in self.gpus if platform_of(gpu) == platform)
+
+    def torch_lacks(self, gpu: str) -> bool:
+        """Whether torch is known to have no code of its own for this GPU."""
+        targets = self.torch.targets if self.torch else ()
+        # A target such as gfx11-generic or amdgcnspirv serves GPUs that its name does not list.
+        if not targets or not all(map(platform_of, targets)):
+            return False
+        # From CUDA 13.2, an Orin uses the same software as Arm servers, and runs their sm_80 code.
+        as_server = gpu == "sm_87" and (self.cuda_driver or (0, 0)) >= (13, 2)
+        if as_server and has_desktop_code(targets, gpu):
+            return False
+        return not (has_machine_code(targets, gpu) or has_ptx(targets, gpu))
 
     def to_json(self) -> dict[str, object]:
         torch = self.torch and {
@@ -99,10 +117,12 @@ def list_gpus(gpus: tuple[str, ...] | list[str]) -> str:
 def this_host() -> Machine:
     """This machine's system and processor."""
     system = _os_name(sys.platform)
-    return Machine(system if system in _SYSTEMS else "other", cpu_name(platform.machine()))
+    # Windows on Arm runs an x86_64 Python too, and that one takes x86_64 wheels.
+    cpu = sysconfig.get_platform().split("-")[-1] if system == "windows" else platform.machine()
+    return Machine(system if system in _SYSTEMS else "other", _cpu_name(cpu))
 
 
-def cpu_name(name: str) -> str:
+def _cpu_name(name: str) -> str:
     return _CPU_NAMES.get(name.lower(), name.lower())
 
 
@@ -122,7 +142,7 @@ def read_machine(data: bytes) -> Machine:
     system = _os_name(fields.text("os", Machine.os))
     if system not in _SYSTEMS:
         raise fields.wrong("os", f"one of {', '.join(_SYSTEMS)}")
-    cpu = cpu_name(fields.text("cpu", Machine.cpu))
+    cpu = _cpu_name(fields.text("cpu", Machine.cpu))
     if not re.fullmatch(r"[a-z0-9_]+", cpu):
         raise fields.wrong("cpu", 'what `uname -m` prints, such as "x86_64" or "aarch64"')
     torch = fields.values.get("torch")
@@ -149,4 +169,4 @@ def read_torch(value: object) -> Torch:
         match = re.search(r"\+(?:cu([0-9]{1,2})([0-9])\b|rocm([0-9]+)\.([0-9]+))", version.lower())
         cuda = parse_level(f"{match[1]}.{match[2]}") if match else None
         hip = parse_level(f"{match[3]}.{match[4]}") if match else None
-    return Torch(version, cuda, hip, fields.targets("targets"))
+    return Torch(version, cuda, hip, fields.targets("targets", _TORCH_TARGET.fullmatch))

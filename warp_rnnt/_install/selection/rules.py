@@ -1,14 +1,17 @@
-"""The decision: (machine, variants) -> the variants that fit, best first. Pure functions."""
+"""The variants of a release, and how well each one fits a machine."""
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, replace
-from typing import Sequence
+from pathlib import Path
+from typing import Iterable, Sequence
 
-from .drivers import driver_floor
+from .fields import Fields, SelectionError, parse_json
 from .machine import Machine, Torch, list_gpus
 from .targets import (
     Level,
+    driver_floor,
     has_desktop_code,
     has_machine_code,
     has_ptx,
@@ -17,7 +20,90 @@ from .targets import (
     platform_of,
     show_level,
 )
-from .variant import SOURCE, Variant
+
+OVERRIDE = "WARP_RNNT_VARIANT"
+# Two variants lie inside the package itself, and have no wheel.
+SOURCE = "source"  # what a source install compiles
+PTX = "ptx"  # the oldest CUDA toolkit's PTX, which every newer NVIDIA driver compiles
+
+
+@dataclass(frozen=True)
+class Variant:
+    """GPU kernels from one toolkit, as the matrix promises them or as a manifest records them."""
+
+    name: str
+    platform: str  # "cuda" or "rocm"
+    toolkit: Level
+    targets: tuple[str, ...]  # those that it has machine code for
+    ptx: tuple[str, ...] = ()
+
+    @property
+    def is_wheel(self) -> bool:
+        return self.name not in (SOURCE, PTX)
+
+    @property
+    def project(self) -> str:
+        return f"warp-rnnt-{self.name}"
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """What a release consists of: its matrix.json."""
+
+    variants: tuple[Variant, ...] = ()
+    platforms: tuple[tuple[str, str], ...] = ()  # the os and cpu of each wheel of warp-rnnt itself
+    index: str | None = None  # the URL of the release's own package index
+
+    @property
+    def names(self) -> list[str]:
+        return [variant.name for variant in self.variants]
+
+    @property
+    def wheels(self) -> set[str]:
+        return {variant.name for variant in self.variants if variant.is_wheel}
+
+    def as_built(self, built: Iterable[Variant | None]) -> Matrix:
+        """With these variants as their manifests have them: a build can change the targets."""
+        by_name = {variant.name: variant for variant in (*self.variants, *built) if variant}
+        return replace(self, variants=tuple(by_name.values()))
+
+
+def read_matrix(path: Path) -> Matrix:
+    try:
+        fields = Fields(parse_json(path.read_bytes()))
+        variants = [read_variant(entry) for entry in fields.objects("variants")]
+        platforms = [(one.text("os"), one.text("cpu")) for one in fields.objects("platforms")]
+        index = fields.text("index", "") or None
+    except (OSError, SelectionError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise SelectionError(f"cannot read the list of variants, {path}: {cause}") from None
+    oldest = sorted((v for v in variants if v.ptx), key=lambda variant: variant.toolkit)[:1]
+    variants += [replace(variant, name=PTX) for variant in oldest]
+    return Matrix(tuple(variants), tuple(platforms), index)
+
+
+def read_variant(fields: Fields) -> Variant:
+    """Read a matrix entry or a manifest. Keys that a later release may add are ignored."""
+    name, platform = fields.text("variant"), fields.text("platform")
+    toolkit = fields.level("toolkit")
+    if not re.fullmatch(r"[a-z0-9_]+", name):
+        raise fields.wrong("variant", 'a name such as "cu121"')
+    if platform not in ("cuda", "rocm"):
+        raise fields.wrong("platform", '"cuda" or "rocm"')
+    if toolkit is None:
+        raise fields.wrong("toolkit", 'a version such as "12.1"')
+    return Variant(name, platform, toolkit, fields.targets("targets"), fields.targets("ptx"))
+
+
+def read_override(value: str | None, names: Sequence[str]) -> str | None:
+    """Check the value of WARP_RNNT_VARIANT: one of `names`, "cpu", or None if it is not set."""
+    name = (value or "").strip().lower()
+    if name and name != "cpu" and name not in names:
+        raise SelectionError(
+            f"{OVERRIDE}={value!r} names no variant. "
+            f"Unset it, or use one of: {', '.join(dict.fromkeys([*names, 'cpu']))}."
+        )
+    return name or None
 
 
 @dataclass(frozen=True)
@@ -32,7 +118,7 @@ class Fit:
 
 
 def guiding_torch(machine: Machine) -> Torch | None:
-    """The torch to follow. One that is built for none of the visible GPUs has to be replaced."""
+    """The torch whose build guides the choice; None if it can use none of the visible GPUs."""
     torch = machine.torch
     if torch and torch.platform and (not machine.gpus or machine.gpus_of(torch.platform)):
         return torch
@@ -43,7 +129,7 @@ def gpus_that_count(machine: Machine) -> tuple[str, ...]:
     """The GPUs that torch would use; if it can use none, those that a better torch would."""
     torch = guiding_torch(machine)
     gpus = without_display_chips(machine.gpus_of(torch.platform) if torch else machine.gpus)
-    return tuple(gpu for gpu in gpus if not (torch and torch.lacks_code_for(gpu))) or gpus
+    return tuple(gpu for gpu in gpus if not (torch and machine.torch_lacks(gpu))) or gpus
 
 
 def without_display_chips(gpus: tuple[str, ...]) -> tuple[str, ...]:
@@ -55,7 +141,7 @@ def rank(machine: Machine, variants: Sequence[Variant]) -> list[Fit]:
     """Judge every variant: best first, those with an obstacle last."""
     gpus, torch = gpus_that_count(machine), guiding_torch(machine)
     if torch and not gpus:
-        # The GPU will turn up elsewhere, with a driver that can at least run this torch.
+        # As in an image build: the machine that runs it will have a driver for this torch.
         machine = replace(machine, cuda_driver=torch.cuda)
     newest_hip = max((v.toolkit[0] for v in variants if v.platform == "rocm"), default=0)
     fits = []
@@ -69,7 +155,7 @@ def rank(machine: Machine, variants: Sequence[Variant]) -> list[Fit]:
 
 
 def companions(machine: Machine, fits: Sequence[Fit]) -> list[Variant]:
-    """What to install beside the best fit, so that whichever torch is installed later is served."""
+    """With no torch to follow: the best variant for each other kind of torch that may come."""
     if guiding_torch(machine):
         return []
     by_runtime: dict[int | None, Variant] = {}
@@ -84,7 +170,7 @@ def _preference(machine: Machine, fit: Fit) -> tuple[int, ...]:
     """The sort key of a variant that fits; smaller is better."""
     variant, torch = fit.variant, guiding_torch(machine)
     release = _ordinal(variant.toolkit)
-    coverage = len(fit.left_out), len(fit.by_ptx), variant.name != SOURCE
+    coverage = len(fit.left_out), len(fit.by_ptx), {SOURCE: 0, PTX: 2}.get(variant.name, 1)
     if torch and torch.toolkit:
         other_major = variant.toolkit[0] != torch.toolkit[0]
         return (*coverage, other_major, abs(release - _ordinal(torch.toolkit)), release)
@@ -111,7 +197,7 @@ def _mismatch(machine: Machine, variant: Variant, newest_hip: int) -> str:
     if not cuda:
         if machine.os == "windows" and major < 6:
             return "is for Linux"
-        # A runtime newer than all of ours gets the newest code, and decides when it loads it.
+        # A HIP runtime newer than every variant is offered the newest, and may refuse it.
         if torch and torch.hip and min(torch.hip[0], newest_hip) != major:
             return f"needs a torch built for ROCm {major}.x"
     elif any(map(is_jetson, machine.gpus)):

@@ -10,8 +10,8 @@ import torch
 
 import warp_rnnt
 
-from .. import explain, loader, runtime
-from ..selection.machine import Machine
+from . import loader, runtime
+from .selection.machine import Machine
 
 # With all-zero logits every alignment is equally likely, so the cost has a closed form:
 # (T+U) ln V - ln C(T+U-1, U). Every path ends with the last cell's blank.
@@ -47,34 +47,44 @@ def _describe(with_cuda: bool) -> None:
         gpus = runtime.describe_device(index).gpus
         name = ", ".join([torch.cuda.get_device_name(index), *gpus])
         _report(device=f"cuda:{index}", name=name, gpus=gpus)
+    others = {}
     if hasattr(torch.backends, "mps") and torch.backends.mps.is_available():
-        _report(device="mps", name="", gpus=[])
+        others["mps"] = ""
     if hasattr(torch, "xpu") and torch.xpu.is_available():
-        for index in range(torch.xpu.device_count()):
-            _report(device=f"xpu:{index}", name=torch.xpu.get_device_name(index), gpus=[])
+        others.update(
+            {f"xpu:{i}": torch.xpu.get_device_name(i) for i in range(torch.xpu.device_count())}
+        )
+    for device, name in others.items():
+        # In a virtual Mac, such as a CI runner, torch lists MPS but can allocate nothing on it.
+        try:
+            torch.ones(1, device=device).exp().item()
+        except RuntimeError as error:
+            _report(note=f"torch lists {device}, but cannot itself use it ({_summary(error)}).")
+        else:
+            _report(device=device, name=name, gpus=[])
 
 
 def _check(name: str) -> None:
     device = torch.device(name)
     try:
         found = loader.resolve(device)
+        _report(device=name, backend=found.name)
         search = found.search
-        _report(
-            device=name,
-            backend=found.name,
-            cause=found.cause,
-            fix=found.fix,
-            verdicts=explain.verdicts(search) if search else {},
-            detour=found.detour,
-            by_ptx=bool(search and search.loaded and search.loaded.by_ptx),
-        )
+        if search:
+            fix = search.detour() if search.loaded else f"Slow path: {found.warning}"
+            _report(device=name, verdicts=search.verdicts(), fix=fix, note=search.ptx_notice())
         error = _try_loss(device)
     except loader.LibraryError as failure:
         _report(device=name, fix=str(failure))
         error = "the library is unusable"
     except Exception as failure:
-        error = f"{type(failure).__name__}: {str(failure).strip().partition(chr(10))[0]}"
+        error = _summary(failure)
     _report(device=name, error=error)
+
+
+def _summary(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
 
 
 def _try_loss(device: torch.device) -> str:

@@ -1,98 +1,119 @@
-"""What a suite is made of. A suite is a module in suites/ with `cases(settings) -> list[Case]`.
+"""What a suite is made of. A suite is a module in suites/ with `cases(workloads, device)`.
 
-Cases and entrants are pickled and sent to other processes, so their functions must be
+Cases and entrants are pickled and sent to each library's process, so their functions must be
 module-level ones, and must import the library under test only when called.
 """
 
 from __future__ import annotations
 
 import abc
+import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Callable, Optional, Sequence, Tuple
 
 import torch
+from lattices import LatticeReference
+from reference import Batch, Reference
+from torch import Tensor
 from workloads import Workload
 
 OURS, RELEASE = "ours", "release"
 
 # One forward and backward pass: the costs, then the gradients.
-Result = Tuple[torch.Tensor, Sequence[torch.Tensor]]
+Result = Tuple[Tensor, Sequence[Tensor]]
 Step = Callable[[], Result]
 Errors = Tuple[float, Optional[float]]
 
 
 @dataclass(frozen=True)
-class Settings:
-    device: str
-    shapes: str | None = None
-    shrink: int = 1
-    quick: bool = False
-    warm_cache: bool = False
-    release: str | None = None
-    old_warp_rnnt: str | None = None
-
-
-@dataclass(frozen=True)
 class Entrant:
-    """One way to compute a case. Its name heads a column; its library picks the process."""
+    """One way to compute a case, in the process of its library."""
 
     name: str
     library: str
     prepare: Callable[[Any, Any], Step]  # (case, inputs)
-    yardstick: bool = (
-        False  # It computes something else, to compare times with, and is not checked.
-    )
+    yardstick: bool = False  # It computes something else, and only its time counts.
 
 
 @dataclass(frozen=True)
 class Target:
-    """Bounds on a figure, for steps of ours that take over `above_ms`.
-
-    The figure is one of report.FIGURES, or `over(name)`.
-    """
+    """A bound on one of the figures that report.py works out, or on a ratio such as "a / b"."""
 
     figure: str
-    at_least: float | None = None
-    at_most: float | None = None
-    above_ms: float = 0.0
+    at_least: float = -math.inf
+    at_most: float = math.inf
+    above_ms: float = 0.0  # It does not apply to shorter steps.
 
 
-def over(name: str) -> str:
-    """The figure that is the first entrant's time divided by that of the entrant `name`."""
-    return f"ours / {name}"
+ACCURATE = Target("cost error", at_most=1e-6), Target("gradient error", at_most=1e-5)
+
+
+class Draw:
+    """Seeded tensors, equal in every process.
+
+    Tensors that are drawn under one name share their memory, so hundreds of batches fit at once.
+    """
+
+    def __init__(self, device: str) -> None:
+        self.device = torch.device(device)
+        self._generator = torch.Generator(device).manual_seed(0)
+        self._pools: dict[str, Tensor] = {}
+
+    def normal(
+        self, name: str, *shape: int, dtype: torch.dtype = torch.float32, std: float = 1.0
+    ) -> Tensor:
+        """A leaf that needs a gradient."""
+        values = self._view(name, shape, dtype, lambda x, **how: x.normal_(0, std, **how))
+        return values.requires_grad_()
+
+    def integers(self, case: Case, low: int, high: int) -> list[Tensor]:
+        """Labels from `low` to below `high`, then the lengths of the frames and of the labels."""
+        n, _, u, _ = case.workload.shape
+        labels = self._view("labels", (n, u), torch.int32, lambda x, **k: x.random_(low, high, **k))
+        lengths = (torch.tensor(x, dtype=torch.int32) for x in zip(*case.workload.sizes))
+        return [x.to("cpu" if case.labels_on_cpu else self.device) for x in (labels, *lengths)]
+
+    def _view(
+        self, name: str, shape: Sequence[int], dtype: torch.dtype, fill: Callable[..., Tensor]
+    ) -> Tensor:
+        size = math.prod(shape)
+        if name not in self._pools or len(self._pools[name]) < size:
+            empty = torch.empty(size, dtype=dtype, device=self.device)
+            self._pools[name] = fill(empty, generator=self._generator)
+        return self._pools[name][:size].view(*shape).detach()
 
 
 @dataclass(frozen=True)
 class Case(abc.ABC):
-    """One row of a table. The first entrant is the one that figures and targets describe."""
+    """One row of the table. Its figures and targets describe the first entrant."""
 
-    table: str
+    name: str
     workload: Workload
     entrants: tuple[Entrant, ...]
     targets: tuple[Target, ...] = ()
-    baseline: tuple[str, str] | None = None  # The (table, workload) that `gain` compares with.
+    changing: bool = False  # Time many batches of the workload's N and V, each with a new shape.
+    labels_on_cpu: bool = False  # The lengths too.
+    baseline: str | None = None  # The earlier row that the figure "gain" compares with.
     threads: int | None = None
-    seconds: float = 0.25  # Roughly how long to time each entrant for.
-    graph: bool = False  # Also replay the first entrant from a CUDA graph.
-    profile: bool = False  # Also time each of its kernels.
-    released: bool = True  # Whether the release can run the first entrant too.
     host_only: bool = False  # Stop the clock when the step returns, without waiting for the GPU.
+    rate_peers: bool = False  # Compare every entrant with float64, not only the first.
 
     @abc.abstractmethod
-    def inputs(self, device: torch.device) -> Any:
-        """Seeded tensors, equal in every process."""
-
-    def reference(self, inputs: Any) -> Any:
-        """What `errors` needs of the float64 answer. It is made once, and pickled."""
-        return None
+    def inputs(self, draw: Draw) -> Any: ...
 
     @abc.abstractmethod
-    def errors(self, inputs: Any, reference: Any, result: Result) -> Errors:
-        """The worst relative error of a cost, and the gradient's in relative norm."""
+    def errors(self, inputs: Any, result: Result) -> Errors:
+        """Against float64: the worst relative error of a cost, and of a gradient in norm."""
 
     def as_checked(self) -> Case:
         """This case without anything random, such as dropout."""
         return self
+
+    def checked(self) -> list[int]:
+        """The utterances that are worked out in float64, which is slow."""
+        count = len(self.workload.sizes)
+        return list(range(count)) if count <= 4 else [0, count - 1]
 
     def floor_bytes(self) -> int | None:
         """The memory traffic that no implementation can avoid, if memory is what limits it."""
@@ -103,14 +124,38 @@ class Case(abc.ABC):
         return None
 
 
-def cost_error(costs: torch.Tensor, expected: torch.Tensor) -> float:
-    return float(((costs.detach().cpu().double() - expected) / expected).abs().max())
+def exact(scores: Tensor, integers: Sequence[Tensor], n: int, **options: Any) -> tuple[Any, Any]:
+    """The float64 cost of utterance n, and the gradient of its (T, U+1, V) scores."""
+    batch = Batch(scores[None], *(x[n : n + 1] for x in integers))
+    is_plain = set(options) <= {"blank", "from_logits"}
+    reference = (Reference if is_plain else LatticeReference)(batch, **options)
+    return reference.costs[0], reference.gradient()[0]
 
 
-def gradient_error(gradients: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> float:
-    """The worst in relative norm. `expected` may cover only the first utterances."""
+def relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """The worst of any pair, in norm. It is NaN if any is."""
     errors = [
-        (actual[: len(true)].to(true) - true).norm().cpu() / true.norm().cpu()
-        for actual, true in zip(gradients, expected)
+        (a.detach().to(e) - e).norm().cpu() / e.norm().cpu() for a, e in zip(actual, expected)
     ]
     return float(torch.stack(errors).max())
+
+
+def replayed(entrant: Entrant, device: str) -> tuple[Entrant, ...]:
+    """The same step from a CUDA graph, where there is such a thing."""
+    return (Entrant("graph", OURS, partial(_capture, entrant)),) if device == "cuda" else ()
+
+
+def _capture(entrant: Entrant, case: Case, inputs: Any) -> Step:
+    step = entrant.prepare(case, inputs)
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        result = step()
+
+    def replay() -> Result:
+        graph.replay()
+        return result
+
+    return replay

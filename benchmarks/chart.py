@@ -1,4 +1,4 @@
-"""Draws one table of run.py's JSON as a bar chart. Needs matplotlib."""
+"""Draws some rows of run.py's JSON as a bar chart. Needs matplotlib."""
 
 from __future__ import annotations
 
@@ -11,13 +11,16 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+ROWS = ["loss/chars", "loss/bigV", "loss/long", "loss/libri"]
+
 
 def best_times(row: dict[str, Any]) -> dict[str, float]:
-    """Each library's time in its best mode."""
+    """Our time, and each peer's in its best mode."""
     times: dict[str, float] = {}
-    for result in row["results"].values():
-        if "ms" in result and not result.get("yardstick"):
-            times[result["library"]] = min(result["ms"], times.get(result["library"], result["ms"]))
+    for name, result in row["results"].items():
+        library = result["library"]
+        if "ms" in result and (library != "ours" or name == "ours"):
+            times[library] = min(result["ms"], times.get(library, result["ms"]))
     return times
 
 
@@ -29,7 +32,7 @@ def draw(axes: Axes, row: dict[str, Any], libraries: list[str]) -> None:
     labels = [f"{times[library]:.3g}" if library in times else "no result" for library in libraries]
     axes.bar_label(bars, labels, padding=3, fontsize=9)
     shape = ", ".join(f"{axis}={size}" for axis, size in zip("NTUV", row["shape"]))
-    axes.set_title(f"{row['workload']}\n{shape}", fontsize=9, loc="left")
+    axes.set_title(f"{row['name']}\n{shape}", fontsize=9, loc="left")
     axes.set(xticks=[], xlim=(0, 1.25 * max(times.values(), default=1.0)))
     axes.tick_params(length=0)
     for side in ("top", "right", "bottom"):
@@ -40,17 +43,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path, help="the file that run.py --json wrote")
     parser.add_argument("picture", type=Path, help="the .svg or .png file to write")
-    parser.add_argument("--table", help="the table's title; default: the first")
+    parser.add_argument("--rows", nargs="+", default=ROWS, metavar="NAME", help="the panels")
     arguments = parser.parse_args()
     try:
         run = json.loads(arguments.results.read_text())
-        titles = list(dict.fromkeys(row["table"] for row in run["rows"]))
+        named = {row["name"]: row for row in run["rows"]}
     except (OSError, ValueError, KeyError, TypeError) as error:
         parser.error(f"{arguments.results} is not a file from run.py --json ({error!r})")
-    title = arguments.table or titles[0]
-    if title not in titles:
-        parser.error(f"--table must be one of {titles}")
-    rows = [row for row in run["rows"] if row["table"] == title]
+    if not named.keys() >= set(arguments.rows):
+        parser.error(f"--rows must be among {', '.join(named)}")
+    rows = [named[name] for name in arguments.rows]
     entered = dict.fromkeys(r["library"] for row in rows for r in row["results"].values())
     libraries = [library for library in entered if library != "release"]  # which is no peer
 
@@ -60,7 +62,7 @@ def main() -> None:
     for axes, row in zip(panels, rows):
         draw(axes, row, libraries)
     panels[0].invert_yaxis()
-    heading = f"Forward plus backward in ms, lower is better ({title}, {run['machine']['device']})"
+    heading = f"Forward plus backward in ms, lower is better ({run['device']})"
     figure.suptitle(heading, fontsize=10)
     # The same results give the same file.
     with matplotlib.rc_context({"svg.hashsalt": "chart", "svg.fonttype": "none"}):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import importlib.metadata
 import os
 import sys
 import types
@@ -12,103 +11,158 @@ from pathlib import Path
 from typing import Any, Callable
 
 import torch
-from cases import OURS, RELEASE, Settings
+from cases import OURS, RELEASE
+from torch import Tensor
 
-OLD = "warp-rnnt-0.7.0"
+OLD, FLASH, TRITON = "warp-rnnt-0.7.0", "flash-rnnt", "triton-kernel-fused"
 MODULES = {
     OURS: "warp_rnnt",
     RELEASE: "warp_rnnt",
     OLD: "warp_rnnt",
-    "torchaudio": "torchaudio",
+    "torchaudio": "torchaudio.functional",
     "fast_rnnt": "fast_rnnt",
-    "warprnnt-numba": "warprnnt_numba",
+    "warprnnt-numba": "warprnnt_numba.rnnt_loss.rnnt_pytorch",
     "nemo": "nemo.collections.asr.parts.numba.rnnt_loss.rnnt_pytorch",
     "transformers": "transformers.loss.loss_tdt",
+    FLASH: "nemo.collections.asr.losses.flash_rnnt",
+    TRITON: "kernels.sm120.rnnt_joint",
 }
 PEERS = [library for library in MODULES if library not in (OURS, RELEASE)]
+# These compile a kernel when it is first called.
+COMPILING = ("warprnnt-numba", "nemo", FLASH, TRITON)
 
-# (scores, labels, frames_lengths, labels_lengths) -> (N,) costs, with blank 0.
-Loss = Callable[..., torch.Tensor]
-
+# (scores, labels, frames_lengths, labels_lengths, blank=) -> (N,) costs
+Loss = Callable[..., Any]
 
 # A step must not pay for the import system, which takes as long as a launch.
 imported = functools.lru_cache(maxsize=None)(importlib.import_module)
 
 
-def load(library: str, settings: Settings) -> str:
-    """Imports a library into this process, which no other shares, and returns its version."""
-    if library == OLD:
-        _expose_old_warp_rnnt(settings.old_warp_rnnt)
-    if library == RELEASE:
-        sys.path.insert(0, str(settings.release))
+def load(library: str, folders: dict[str, str | None], device: str) -> str:
+    """Imports a library into this process, which no other shares, and describes it.
+
+    `folders` has the places of the two libraries that have our import name.
+    """
+    folder = folders.get(library)
+    if folder:
+        sys.path.insert(0, folder)
         os.environ.pop("WARP_RNNT_VARIANT", None)  # It names one of ours.
+    elif library == OLD:
+        raise ImportError("give its folder with --old-warp-rnnt")
+    if library == OLD:
+        # It asks pkg_resources for its version, and setuptools no longer ships that.
+        stand_in = sys.modules["pkg_resources"] = types.ModuleType("pkg_resources")
+        vars(stand_in)["get_distribution"] = lambda _: types.SimpleNamespace(version="0.7.0")
     if library in ("warprnnt-numba", "nemo"):
-        numpy = importlib.import_module("numpy")
+        numpy = imported("numpy")
         vars(numpy).setdefault("row_stack", numpy.vstack)  # Newer NumPy has dropped it.
-    module = importlib.import_module(MODULES[library])
-    if library == RELEASE and Path(str(settings.release)) not in Path(str(module.__file__)).parents:
-        raise ImportError(f"{settings.release} does not hold warp_rnnt")
+    module = imported(MODULES[library])
+    if folder and Path(folder) not in Path(str(module.__file__)).parents:
+        raise ImportError(f"{folder} does not hold warp_rnnt")
     if library in (OURS, RELEASE):
-        return f"{module.__version__}, {module.backend(torch.device(settings.device))}"
-    if library == OLD and hasattr(module, "backend"):
-        raise ImportError(f"{settings.old_warp_rnnt} does not hold warp-rnnt 0.7.0")
-    package = sys.modules[MODULES[library].split(".")[0]]
-    return str(getattr(package, "__version__", "version unknown"))
+        return f"{module.__version__} on {module.backend(torch.device(device))}"
+    return str(getattr(sys.modules[MODULES[library].split(".")[0]], "__version__", "present"))
 
 
-def _expose_old_warp_rnnt(folder: str | None) -> None:
-    if folder is None:
-        raise ImportError("give the folder that it is installed in with --old-warp-rnnt")
-    sys.path.insert(0, str(Path(folder).resolve()))
-    # It reads its version through pkg_resources, which setuptools no longer ships.
-    found = list(importlib.metadata.distributions(name="warp_rnnt", path=[folder]))
-    distribution = found[0] if found else types.SimpleNamespace(version="unknown")
-    stand_in = sys.modules["pkg_resources"] = types.ModuleType("pkg_resources")
-    vars(stand_in)["get_distribution"] = lambda _: distribution
-
-
-def ours(scores: torch.Tensor, *targets: torch.Tensor, **options: Any) -> Any:
-    return imported("warp_rnnt").rnnt_loss(scores, *targets, **options)
+def ours(scores: Tensor, *integers: Tensor, from_logits: bool = True, **options: Any) -> Any:
+    # Log-probabilities are given as users give them: by default.
+    if from_logits:
+        options["from_logits"] = True
+    return imported("warp_rnnt").rnnt_loss(scores, *integers, **options)
 
 
 class _Nothing(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, scores: torch.Tensor) -> torch.Tensor:
+    def forward(context: Any, scores: Tensor) -> Tensor:
         context.save_for_backward(scores)
         return scores.new_empty(len(scores))
 
     @staticmethod
-    def backward(context: Any, incoming: torch.Tensor) -> torch.Tensor:
+    def backward(context: Any, incoming: Tensor) -> Tensor:
         return torch.empty_like(context.saved_tensors[0])
 
 
-def nothing(scores: torch.Tensor, *targets: torch.Tensor) -> Any:
+def nothing(scores: Tensor, *integers: Tensor, **options: Any) -> Any:
     """An autograd Function that only allocates its results: the least that the host can spend."""
     return _Nothing.apply(scores)  # type: ignore[no-untyped-call]
 
 
-# No peer takes bfloat16, so each is given float32, and pays for that as its users do.
+# These peers take no bfloat16, so each is given float32, and pays for that as its users do.
 
 
-def old(scores: torch.Tensor, *targets: torch.Tensor, from_logits: bool, **options: Any) -> Any:
+def old(scores: Tensor, *integers: Tensor, from_logits: bool = True, **options: Any) -> Any:
     log_probs = scores.log_softmax(-1, dtype=torch.float32) if from_logits else scores.float()
-    return imported("warp_rnnt").rnnt_loss(log_probs, *targets, **options)
+    return imported("warp_rnnt").rnnt_loss(log_probs, *integers, **options)
 
 
-def torchaudio(logits: torch.Tensor, *targets: torch.Tensor) -> Any:
-    loss = imported("torchaudio.functional").rnnt_loss
-    return loss(logits.float(), *targets, blank=0, reduction="none")
+def torchaudio(logits: Tensor, *integers: Tensor, blank: int) -> Any:
+    loss = imported(MODULES["torchaudio"]).rnnt_loss
+    return loss(logits.float(), *integers, blank=blank, reduction="none")
 
 
-def fast_rnnt(
-    logits: torch.Tensor, labels: torch.Tensor, frames: torch.Tensor, counts: torch.Tensor
-) -> Any:
+def fast_rnnt(logits: Tensor, labels: Tensor, frames: Tensor, counts: Tensor, blank: int) -> Any:
     zeros = torch.zeros_like(frames)
     boundary = torch.stack([zeros, zeros, counts, frames], 1).long()
     loss = imported("fast_rnnt").rnnt_loss
-    return loss(logits.float(), labels.long(), 0, boundary, reduction="none")
+    return loss(logits.float(), labels.long(), blank, boundary, reduction="none")
 
 
-def numba(logits: torch.Tensor, *targets: torch.Tensor) -> Any:
-    loss = imported("warprnnt_numba.rnnt_loss.rnnt_pytorch").rnnt_loss
-    return loss(logits.float(), *targets, reduction="none")
+def numba(logits: Tensor, *integers: Tensor, blank: int) -> Any:
+    loss = imported(MODULES["warprnnt-numba"]).rnnt_loss
+    return loss(logits.float(), *integers, blank=blank, reduction="none")
+
+
+def nemo(logits: Tensor, *integers: Tensor, **options: Any) -> Any:
+    """The plain loss, TDT or multi-blank, by our names for their options."""
+    module = imported(MODULES["nemo"])
+    loss = module.TDTLossNumba if "durations" in options else module.RNNTLossNumba
+    if "big_blanks" in options:
+        loss = module.MultiblankRNNTLossNumba
+        options["big_blank_durations"] = list(options.pop("big_blanks").values())
+    return loss(reduction="none", **options)(logits.float(), *(x.long() for x in integers))
+
+
+def transformers(
+    logits: Tensor, *integers: Tensor, blank: int, durations: list[int], sigma: float
+) -> Any:
+    pair = logits[..., : blank + 1], logits[..., blank + 1 :]
+    loss = imported(MODULES["transformers"]).tdt_loss
+    return loss(
+        *pair, *(x.long() for x in integers), blank, durations, sigma=sigma, reduction="none"
+    )
+
+
+# Fused joints take the arguments of joint_rnnt_loss.
+
+
+def ours_fused(*tensors: Tensor, **options: Any) -> Any:
+    return imported("warp_rnnt").joint_rnnt_loss(*tensors, **options)
+
+
+def flash(*tensors: Tensor, blank: int, activation: str, dropout: float) -> Any:
+    encoder, predictor, weight, bias, *integers = tensors
+    # What the loss reads of NeMo's joint module.
+    joint = types.SimpleNamespace(
+        joint_net=[types.SimpleNamespace(weight=weight, bias=bias, out_features=len(weight))],
+        num_classes_with_blank=len(weight),
+        num_extra_outputs=0,
+        activation=activation,
+        dropout=dropout,
+        training=True,
+        log_softmax=False,
+        temperature=1.0,
+        masking_prob=-1.0,
+        is_adapter_available=lambda: False,
+        project_encoder=lambda states: states,
+        project_prednet=lambda states: states,
+    )
+    loss = imported(MODULES[FLASH]).FlashRNNTLoss(blank)
+    return loss(joint, encoder, predictor, *(x.long() for x in integers))
+
+
+def triton(*tensors: Tensor, blank: int, activation: str, **options: Any) -> Any:
+    """It always uses ReLU and bfloat16, and takes the last token as the blank."""
+    kind = "tdt" if "durations" in options else "rnnt"
+    loss = getattr(imported(f"kernels.sm120.{kind}_joint"), f"{kind}_joint_loss")
+    mean, costs = loss(*tensors, **options)
+    return costs + (mean - mean.detach())  # Only the mean has a gradient.

@@ -1,173 +1,164 @@
-"""The measurements, each run inside a library's own process."""
+"""The measurements, each of which runs inside a library's own process."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
 import functools
-import pickle
 import platform
 import re
 import statistics
 import time
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Callable, Dict
+from typing import Any, Callable, Dict, Sequence
 
 import torch
-from cases import OURS, RELEASE, Case, Entrant, Result, Settings, Step, cost_error
+from cases import Case, Draw, Entrant, Step
+from workloads import Workload
 
 Figures = Dict[str, Any]
 
-# Only a result that is plainly not the loss goes untimed: float32 peers drift far on long input.
-WRONG_COST, WRONG_GRADIENT = 1e-2, 0.25
+# How long one turn of a repeated shape lasts, unless three calls take longer.
+TURN_SECONDS = 0.08
 
 
-def machine(settings: Settings) -> Figures:
-    if settings.device == "cpu":
-        model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-        name = model[1] if model else platform.machine()
-    else:
-        name = torch.cuda.get_device_name()
-    return {"device": name, "torch": str(torch.__version__), "python": platform.python_version()}
+class Bench:
+    def __init__(self, device: str) -> None:
+        self.device, self.on_gpu = device, device == "cuda"
 
+    def machine(self) -> Figures:
+        name = torch.cuda.get_device_name() if self.on_gpu else platform.machine()
+        with contextlib.suppress(OSError, IndexError):
+            if not self.on_gpu:
+                name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+        return {"device": name, "torch": str(torch.__version__)}
 
-def copy_bandwidth(settings: Settings) -> float:
-    """Bytes read plus bytes written, per second, by a copy much larger than any cache."""
-    source = torch.ones(2**28 // settings.shrink, device=settings.device)
-    target = torch.zeros_like(source)
-    return 8e3 * source.numel() / median_ms(settings, lambda: target.copy_(source), 0.1)
+    def copy_bandwidth(self) -> float:
+        """Bytes read plus bytes written, per ms, by a copy much larger than any cache."""
+        source = torch.ones(2**28 if self.on_gpu else 2**26, device=self.device)
+        target = torch.zeros_like(source)
+        return 8 * source.numel() / self._median_ms(lambda: target.copy_(source))
 
+    def compile(self, pairs: Sequence[tuple[Case, Entrant]]) -> None:
+        """Has a peer compile its kernels, for the check and for the timing."""
+        for case, entrant in pairs:
+            for variety in (case, case.as_checked()):
+                self._steps(variety, entrant, [case.workload])[0]()
+        self.release_memory()
 
-def save_reference(settings: Settings, case: Case, path: Path) -> None:
-    case = case.as_checked()
-    path.write_bytes(pickle.dumps(case.reference(case.inputs(torch.device(settings.device)))))
+    def check(self, case: Case, entrant: Entrant, in_float64: bool) -> Figures:
+        """One step's costs and its gradients' norms, to compare with other entrants'."""
+        case = case.as_checked()
+        inputs = case.inputs(Draw(self.device))
+        costs, gradients = result = entrant.prepare(case, inputs)()
+        norms = [x.norm().item() for x in gradients if x.is_floating_point()]
+        figures: Figures = {"values": costs.tolist() + norms}
+        if in_float64:
+            errors = zip(("cost error", "gradient error"), case.errors(inputs, result))
+            figures.update((name, error) for name, error in errors if error is not None)
+        return figures
 
+    def one_shape(self, case: Case, entrant: Entrant) -> Figures:
+        (step,) = self._steps(case, entrant, [case.workload])
+        extra = self._extra_bytes(step)  # which also warms the step up
+        return {"ms": self._median_ms(step, case.host_only), "extra bytes": extra}
 
-def warm_up(settings: Settings, pairs: list[tuple[Case, Entrant]]) -> None:
-    for case, entrant in pairs:
-        entrant.prepare(case, case.inputs(torch.device(settings.device)))()
+    def many_shapes(
+        self, case: Case, entrant: Entrant, earlier: Sequence[Workload], timed: Sequence[Workload]
+    ) -> Figures:
+        """After the `earlier` batches, the mean time of the `timed` ones, new and then seen."""
+        steps = self._steps(case, entrant, [*earlier, *timed])
+        times = []
+        for batches in steps[: len(earlier)], steps[len(earlier) :], steps[len(earlier) :]:
+            self._synchronise()
+            start = time.perf_counter()
+            for step in batches:
+                step()
+            self._synchronise()
+            times.append(1e3 * (time.perf_counter() - start) / len(timed))
+        return {"ms": times[1], "seen ms": times[2]}
 
+    def kernels(self, case: Case, batches: Sequence[Workload]) -> dict[str, Figures]:
+        """For each GPU kernel: its launches, its ms, and the ms that the GPU idled just before it.
 
-def eager(settings: Settings, case: Case, entrant: Entrant, reference: Path) -> Figures:
-    inputs = case.inputs(torch.device(settings.device))
-    result = entrant.prepare(case.as_checked(), inputs)()
-    figures = {} if entrant.yardstick else _check(settings, case, inputs, reference, result)
-    del result
-    if "failure" not in figures:
-        step, start = entrant.prepare(case, inputs), time.perf_counter()
-        figures["extra_bytes"] = _extra_bytes(settings, step)
-        _synchronise(settings)
-        figures["ms"] = 1e3 * (time.perf_counter() - start)
-        # A quick run times a slow peer only once.
-        if not settings.quick or entrant.library in (OURS, RELEASE) or figures["ms"] < 500:
-            figures["ms"] = median_ms(settings, step, case.seconds, case.host_only)
-    return figures
+        All are per step. On a CPU it gives torch's operators, and no idle time.
+        """
+        first, *steps = self._steps(case, case.entrants[0], batches)
+        activities = torch.profiler.ProfilerActivity
+        first()
+        self._synchronise()
+        activity = activities.CUDA if self.on_gpu else activities.CPU
+        with torch.profiler.profile(activities=[activity]) as profile:
+            for step in steps:
+                step()
+                if not case.changing:
+                    self._synchronise()
+            self._synchronise()
+        events = [e for e in profile.events() if e.device_type.name == activity.name]
+        events.sort(key=lambda event: event.time_range.start)
+        totals: dict[str, Figures] = {}
+        for before, event in zip(events[:1] + events, events):
+            name = re.sub(r"^void |at::native::|\(anonymous namespace\)::", "", event.name)
+            total = totals.setdefault(name, {"launches": 0, "ms": 0.0, "idle ms": 0.0})
+            busy = event.time_range.elapsed_us() if self.on_gpu else event.self_cpu_time_total
+            idle = max(event.time_range.start - before.time_range.end, 0) if self.on_gpu else 0
+            for key, amount in zip(total, (1, busy / 1e3, idle / 1e3)):
+                total[key] += amount / len(steps)
+        return totals
 
+    def release_memory(self) -> None:
+        """Makes room on the GPU for the next library."""
+        if self.on_gpu:
+            torch.cuda.empty_cache()
 
-def again(settings: Settings, case: Case, entrant: Entrant) -> Figures:
-    step = entrant.prepare(case, case.inputs(torch.device(settings.device)))
-    step()
-    return {"ms": median_ms(settings, step, case.seconds, case.host_only)}
+    def _steps(self, case: Case, entrant: Entrant, batches: Sequence[Workload]) -> list[Step]:
+        draw = Draw(self.device)
+        cases = [replace(case, workload=batch) for batch in batches]
+        return [entrant.prepare(one, one.inputs(draw)) for one in cases]
 
+    def _median_ms(self, work: Callable[[], object], host_only: bool = False) -> float:
+        """Wall time, synchronised on both sides. A call of over a quarter second is timed once."""
+        times: list[float] = []
+        deadline = time.perf_counter() + TURN_SECONDS
+        while not times or (times[0] < 0.25 and (len(times) < 3 or time.perf_counter() < deadline)):
+            if self.on_gpu:
+                _cache_filler().sum()  # Reading evicts the input and leaves nothing to write back.
+            self._synchronise()
+            start = time.perf_counter()
+            work()
+            if not host_only:
+                self._synchronise()
+            times.append(time.perf_counter() - start)
+        self._synchronise()
+        return 1e3 * statistics.median(times)
 
-def replayed(settings: Settings, case: Case, entrant: Entrant, reference: Path) -> Figures:
-    inputs = case.inputs(torch.device(settings.device))
-    step = entrant.prepare(case, inputs)
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()
-    with torch.cuda.graph(graph, stream=stream):
-        result = step()
-    graph.replay()
-    figures = _check(settings, case, inputs, reference, result)
-    if "failure" not in figures:
-        figures["ms"] = median_ms(settings, graph.replay, case.seconds)
-    return figures
+    def _synchronise(self) -> None:
+        if self.on_gpu:
+            torch.cuda.synchronize()
 
-
-def kernels(settings: Settings, case: Case, entrant: Entrant) -> Figures:
-    """Milliseconds per step in each GPU kernel or, on the CPU, in each operator."""
-    step = entrant.prepare(case, case.inputs(torch.device(settings.device)))
-    on_cpu, repeats = settings.device == "cpu", 3
-    activity = (
-        torch.profiler.ProfilerActivity.CPU if on_cpu else torch.profiler.ProfilerActivity.CUDA
-    )
-    step()
-    _synchronise(settings)
-    with torch.profiler.profile(activities=[activity]) as profile:
-        for _ in range(repeats):
+    def _extra_bytes(self, step: Step) -> int | None:
+        """The peak of memory during a step, less what was in use before it."""
+        if self.on_gpu:
+            # Requested bytes leave out the allocator's rounding.
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_stats()["requested_bytes.all.current"]
             step()
-        _synchronise(settings)
-    times: dict[str, float] = {}
-    for event in profile.events():
-        if on_cpu or event.device_type.name == "CUDA":
-            name = re.sub(r"^void |\(anonymous namespace\)::", "", event.name)
-            microseconds = event.self_cpu_time_total if on_cpu else event.time_range.elapsed_us()
-            times[name] = times.get(name, 0.0) + microseconds / 1e3 / repeats
-    return {"ms": times}
-
-
-def median_ms(
-    settings: Settings, work: Callable[[], object], seconds: float, host_only: bool = False
-) -> float:
-    """Wall time, synchronised on both sides: the median of 3 to 201 calls, as `seconds` allows."""
-    times: list[float] = []
-    deadline = time.perf_counter() + seconds / (5 if settings.quick else 1)
-    while len(times) < 3 or (len(times) < 201 and time.perf_counter() < deadline):
-        if settings.device != "cpu" and not settings.warm_cache:
-            _cache_filler().sum()  # Reading evicts the input and leaves nothing to write back.
-        _synchronise(settings)
-        start = time.perf_counter()
-        work()
-        if not host_only:
-            _synchronise(settings)
-        times.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(times)
+            return int(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before)
+        try:
+            ctypes.CDLL(None).malloc_trim(0)  # Freed memory would otherwise be reused unseen.
+            Path("/proc/self/clear_refs").write_text("5")  # Resets the peak resident size.
+            resident = _peak_resident_bytes()
+        except (OSError, AttributeError):
+            step()
+            return None
+        step()
+        return max(_peak_resident_bytes() - resident, 0)
 
 
 @functools.lru_cache(maxsize=None)
 def _cache_filler() -> torch.Tensor:
     return torch.zeros(2**26, device="cuda")
-
-
-def _synchronise(settings: Settings) -> None:
-    if settings.device != "cpu":
-        torch.cuda.synchronize()
-
-
-def _check(settings: Settings, case: Case, inputs: Any, reference: Path, result: Result) -> Figures:
-    """Compares with float64 or, in a quick run, with the costs of the row's first entrant."""
-    if settings.quick and not reference.exists():
-        reference.write_bytes(pickle.dumps(result[0].cpu().double()))
-    expected = pickle.loads(reference.read_bytes())
-    if settings.quick:
-        cost, gradient = cost_error(result[0], expected), None
-    else:
-        cost, gradient = case.errors(inputs, expected, result)
-    errors = {"cost_error": cost, **({} if gradient is None else {"gradient_error": gradient})}
-    if cost <= WRONG_COST and (gradient is None or gradient <= WRONG_GRADIENT):
-        return {} if settings.quick else errors
-    return {"failure": "wrong", "detail": ", ".join(f"{k} {v:.1e}" for k, v in errors.items())}
-
-
-def _extra_bytes(settings: Settings, step: Step) -> int | None:
-    """The peak of memory during a step, less what was in use before it."""
-    if settings.device != "cpu":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_stats()
-        step()
-        # Requested bytes leave out the allocator's rounding; older torch does not count them.
-        kind = "requested" if "requested_bytes.all.peak" in before else "allocated"
-        peak = torch.cuda.memory_stats()[f"{kind}_bytes.all.peak"]
-        return int(peak - before[f"{kind}_bytes.all.current"])
-    with contextlib.suppress(OSError, AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)  # Freed memory would otherwise be reused unseen.
-        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak resident size.
-        resident = _peak_resident_bytes()
-        step()
-        return max(_peak_resident_bytes() - resident, 0)
-    return None
 
 
 def _peak_resident_bytes() -> int:

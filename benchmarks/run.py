@@ -1,240 +1,257 @@
-"""Times warp-rnnt beside every peer that is present, after checking each against float64.
+"""Times warp-rnnt beside every peer that is present, after checking each one's result.
 
-Tables go to standard output and progress to standard error. The exit status is 1 if a result of
-ours is wrong or missing; a missed speed or memory target is only reported.
+The table goes to standard output and progress to standard error. The exit status is 1 if a result
+of ours is wrong or missing; a missed speed or memory target is only reported.
 """
 
 from __future__ import annotations
 
 import argparse
-import dataclasses
+import fnmatch
 import importlib
-import itertools
 import json
-import pkgutil
+import math
 import shlex
 import signal
 import sys
-import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Callable
 
 # The float64 reference is the tests'. The checkout's root is not added: what is installed is timed.
-HERE = Path(__file__).resolve().parent
-sys.path.append(str(HERE.parent / "tests"))
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 
-import libraries  # noqa: E402
-import measure  # noqa: E402
-import report  # noqa: E402
-import torch  # noqa: E402
-from cases import OURS, RELEASE, Case, Settings, Target, over  # noqa: E402
-from workers import Failure, Worker  # noqa: E402
+import libraries
+import report
+import torch
+from cases import OURS, RELEASE, Case, Entrant, Target
+from measure import Bench
+from report import Row
+from workers import Failure, Worker
+from workloads import Workload, Workloads
 
-# Shorter steps vary with the host's scheduling, so each library gets the best of several turns.
+SUITES = ["changing", "loss", "joint", "tdt", "pruned", "align", "cpu", "sweep"]
+# A slower peer gets one turn. Shorter steps vary with the host's scheduling.
 NOISY_MS = 10
-# No row may be slower than the release's, beyond noise.
-NO_SLOWER = Target(over(RELEASE), at_most=1.05)
+# Only a result that is plainly not the loss goes untimed: float32 peers drift far on long input.
+WRONG = 0.05
+# No row may take longer than this many times the release's.
+NO_SLOWER = 1.05
 
 
 def parse_arguments() -> argparse.Namespace:
-    suites = [module.name for module in pkgutil.iter_modules([str(HERE / "suites")])]
+    def count(text: str) -> int:
+        if int(text) < 1:
+            raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
+        return int(text)
+
+    def folder(text: str) -> str:
+        return str(Path(text).resolve())
+
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--device", choices=["cuda", "cpu"], help="default: cuda if there is one")
-    add("--suites", nargs="+", choices=suites, help="default: loss on a GPU, cpu otherwise")
-    add("--tables", nargs="+", metavar="TEXT", help="only tables whose title contains one of these")
-    add("--workloads", nargs="+", metavar="NAME", help="only these rows, such as libri or V=500")
+    # Asking whether there is a GPU could start its driver, which forked workers cannot share.
+    device = "cuda" if torch.backends.cuda.is_built() else "cpu"
+    add("--device", choices=["cuda", "cpu"], default=device, help=f"default: {device}")
+    add("--suites", nargs="+", choices=[*SUITES, "all"], default=[], help="default: changing")
+    add("--rows", nargs="+", default=[], metavar="NAME", help="such as loss/libri or 'joint/med*'")
+    add("--list", action="store_true", help="print the names of all rows, and stop")
     add("--peers", nargs="*", choices=libraries.PEERS, default=libraries.PEERS, help="default: all")
-    add(
-        "--release",
-        metavar="DIR",
-        help="where `pip install --target` put a release to compare with",
-    )
-    add("--old-warp-rnnt", metavar="DIR", help="where `pip install --target` put warp-rnnt 0.7.0")
-    add("--shapes", metavar="CSV", help="libri's lengths, in the columns frames and labels")
-    add(
-        "--shrink", type=int, default=1, metavar="K", help="divide N, T and U by K, for a quick try"
-    )
-    add(
-        "--quick", action="store_true", help="time briefly, and check peers against us, not float64"
-    )
-    add("--turns", type=int, default=3, help=f"of each library, for steps under {NOISY_MS} ms")
-    add("--warm-cache", action="store_true", help="do not flush the GPU's cache between calls")
-    add("--kernels", action="store_true", help="list our slowest kernels under each table")
-    add("--limit", type=float, metavar="S", help="seconds per result; default 30, on a CPU 600")
+    add("--release", type=folder, metavar="DIR", help="where `pip install --target` put a release")
+    add("--old-warp-rnnt", type=folder, metavar="DIR", help="likewise warp-rnnt 0.7.0")
+    add("--shapes", metavar="CSV", help="LibriSpeech's lengths, in the columns frames and labels")
+    add("--shrink", type=count, default=1, metavar="K", help="divide N, T and U by K, for a try")
+    add("--batches", type=count, help="new shapes to time; default 100, on a CPU 10")
+    add("--turns", type=count, default=2, help="that each entrant gets; the best counts")
+    add("--kernels", action="store_true", help="also profile our kernels and the gaps between them")
+    add("--limit", type=count, metavar="S", help="seconds per result; default 30, on a CPU 600")
     add("--json", type=Path, metavar="FILE", help="also write all results here, row by row")
     arguments = parser.parse_args()
-    arguments.device = arguments.device or ("cuda" if torch.cuda.device_count() else "cpu")
-    if arguments.device == "cuda" and not torch.cuda.device_count():
-        parser.error(f"torch {torch.__version__} finds no GPU; use --device cpu")
-    if min(arguments.shrink, arguments.turns) < 1:
-        parser.error("--shrink and --turns must be at least 1")
-    arguments.release = arguments.release and str(Path(arguments.release).resolve())
     on_gpu = arguments.device == "cuda"
-    arguments.suites = arguments.suites or ["loss" if on_gpu else "cpu"]
+    arguments.batches = arguments.batches or (100 if on_gpu else 10)
     arguments.limit = arguments.limit or (30 if on_gpu else 600)
     return arguments
 
 
-def choose_cases(arguments: argparse.Namespace, settings: Settings) -> list[Case]:
-    offered = [
-        case
-        for suite in arguments.suites
-        for case in importlib.import_module(f"suites.{suite}").cases(settings)
-    ]
-    chosen = [
-        case
-        for case in offered
-        if any(text in case.table for text in arguments.tables or [""])
-        and case.workload.name in (arguments.workloads or [case.workload.name])
-    ]
-    if not chosen:
-        rows = "".join(f"\n  {case.table}: {case.workload.name}" for case in offered)
-        raise SystemExit(f"--tables and --workloads match none of these:{rows}")
-    return [adapted(case, arguments) for case in chosen]
+def choose_cases(arguments: argparse.Namespace, workloads: Workloads) -> list[Case]:
+    offered = {
+        case.name: case
+        for suite in SUITES
+        for case in importlib.import_module(f"suites.{suite}").cases(workloads, arguments.device)
+    }
+    if arguments.list:
+        print("\n".join(offered))
+        raise SystemExit
+    suites = ["*" if suite == "all" else f"{suite}/*" for suite in arguments.suites]
+    names = set()
+    for pattern in suites + arguments.rows or ["changing/*"]:
+        found = fnmatch.filter(offered, pattern)
+        if not found:
+            raise SystemExit(f"no row on {arguments.device} matches {pattern}; see --list")
+        names.update(found)
+    chosen = [case for name, case in offered.items() if name in names]
+    return list(map(with_release, chosen)) if arguments.release else chosen
 
 
-def adapted(case: Case, arguments: argparse.Namespace) -> Case:
-    """With the release as an entrant, and without what a quick run leaves out."""
-    entrants, targets = case.entrants, case.targets
-    if arguments.release and case.released:
-        twin = dataclasses.replace(entrants[0], name=RELEASE, library=RELEASE)
-        entrants, targets = (entrants[0], twin, *entrants[1:]), (*targets, NO_SLOWER)
-    profile = arguments.kernels or (case.profile and not arguments.quick)
-    if arguments.quick:
-        targets = tuple(target for target in targets if "error" not in target.figure)
-    return dataclasses.replace(case, entrants=entrants, targets=targets, profile=profile)
+def with_release(case: Case) -> Case:
+    """The release computes the row as we do, and is its second entrant."""
+    ours, *others = case.entrants
+    twin = replace(ours, name=RELEASE, library=RELEASE)
+    times = ["", " seen"] if case.changing else [""]
+    targets = [Target(f"{OURS}{kind} / {RELEASE}{kind}", at_most=NO_SLOWER) for kind in times]
+    return replace(case, entrants=(ours, twin, *others), targets=(*case.targets, *targets))
 
 
 class Session:
-    """The processes of one run. Only one of them works at a time, once all have warmed up."""
+    """The processes of one run. Once all have loaded and compiled, only one works at a time."""
 
-    def __init__(
-        self, settings: Settings, names: list[str], limit: float, turns: int, folder: Path
-    ) -> None:
-        self.limit, self.turns, self.reference = limit, turns, folder / "reference.pickle"
-        self.judge = Worker(None, settings)
-        # The profiler slows every later launch in its process, so it gets its own.
-        self.profiler = Worker(OURS, settings)
-        self.workers = {name: Worker(name, settings) for name in names}
+    def __init__(self, arguments: argparse.Namespace, workloads: Workloads) -> None:
+        self.arguments, self.workloads = arguments, workloads
+        self.workers: dict[str, Worker] = {}
+        self._drawn: dict[tuple[object, ...], list[Workload]] = {}
 
-    def warm_up(self, cases: list[Case]) -> dict[str, str]:
-        """Lets all libraries load and compile at once, drops the absent, and describes each."""
-        states = {}
-        for name, worker in list(self.workers.items()):
-            # Some peers compile each of their losses at its first call.
-            pairs = {
-                (c.table, e.name): (c, e) for c in cases for e in c.entrants if e.library == name
-            }
-            small = [
-                (dataclasses.replace(c, workload=c.workload.tiny()), e) for c, e in pairs.values()
-            ]
+    def start(self, cases: list[Case]) -> dict[str, str]:
+        """Starts a process for each library that is present, and describes all of them."""
+        arguments, states = self.arguments, {}
+        pairs = [(case, entrant) for case in cases for entrant in case.entrants]
+        folders = {RELEASE: arguments.release, libraries.OLD: arguments.old_warp_rnnt}
+        for name in dict.fromkeys((OURS, RELEASE, *arguments.peers)):
+            if any(entrant.library == name for _, entrant in pairs):
+                self.workers[name] = Worker(name, folders, arguments.device)
+        # Those that compile go first, so that they do it while the rest still load.
+        compiling = [name for name in self.workers if name in libraries.COMPILING]
+        for name in dict.fromkeys([*compiling, *self.workers]):
             try:
-                worker.send(measure.warm_up, small, threads=cases[0].threads)
-                states[name] = str(worker.version)
+                states[name] = self.workers[name].version()
             except Failure as failure:
                 if name in (OURS, RELEASE):
-                    raise SystemExit(
-                        f"warp_rnnt ({name}) does not load: {failure.detail}"
-                    ) from None
+                    where = f"{name} does not load on --device {arguments.device}"
+                    raise SystemExit(f"{where}: {failure.detail}") from None
                 states[name] = f"not present ({failure.detail})"
                 del self.workers[name]
-        for worker in self.workers.values():
+            if name in compiling and name in self.workers:
+                self.workers[name].send(Bench.compile, [p for p in pairs if p[1].library == name])
+        for name in self.workers.keys() & compiling:
             try:
-                worker.receive(6 * self.limit)
+                self.workers[name].receive(4 * arguments.limit)
             except Failure as failure:
-                print(f"{worker.library} failed to warm up: {failure.detail}", file=sys.stderr)
-        return states
+                print(f"{name} failed to compile: {failure.detail}", file=sys.stderr)
+        return dict(sorted(states.items(), key=lambda item: list(libraries.MODULES).index(item[0])))
 
-    def ask_judge(self, function: Callable[..., Any], *arguments: Any, threads: Any = None) -> Any:
-        self.judge.send(function, *arguments, threads=threads)
-        return self.judge.receive(None)
+    def ask(self, library: str, case: Case, method: Callable[..., Any], *arguments: Any) -> Any:
+        worker = self.workers[library]
+        worker.send(method, *arguments, threads=case.threads)
+        return worker.receive(self.arguments.limit)
 
-    def _ask(self, worker: Worker, function: Callable[..., Any], case: Case, *rest: Any) -> Any:
-        try:
-            worker.send(function, case, *rest, threads=case.threads)
-            return worker.receive(self.limit)
-        except Failure as failure:
-            return {"failure": failure.kind, "detail": failure.detail}
+    def measure(self, case: Case) -> dict[str, Row]:
+        """Each entrant's best turn. They take turns, so that a slow spell of the host hits all."""
+        entrants = [entrant for entrant in case.entrants if entrant.library in self.workers]
+        results: dict[str, Row] = {e.name: {"library": e.library} for e in entrants}
+        turns = self.arguments.turns
+        for turn in range(2 * turns):
+            if turn >= turns:
+                # One slow spell can pass for a regression, so we and the release try again.
+                ours, release = results[OURS], results.get(RELEASE, {})
+                times = [key for key in ("ms", "seen ms") if key in ours and key in release]
+                if all(ours[key] <= NO_SLOWER * release[key] for key in times):
+                    break
+                entrants = entrants[:2]
+            for entrant in entrants[:: -1 if turn % 2 else 1]:
+                result = results[entrant.name]
+                is_peer = entrant.library not in (OURS, RELEASE)
+                if "failure" in result or (is_peer and result.get("ms", 0) > NOISY_MS):
+                    continue
+                try:
+                    if turn == 0 and not entrant.yardstick:
+                        self._check(case, entrant, results)
+                    for key, value in self._time(case, entrant, turn).items():
+                        result[key] = value and min(value, result.get(key) or value)
+                except Failure as failure:
+                    lost = {"failure": failure.kind, "detail": failure.detail}
+                    results[entrant.name] = {"library": entrant.library, **lost}
+        for result in results.values():
+            result.pop("values", None)
+        return results
 
-    def measure_case(self, case: Case) -> report.Row:
-        first = case.entrants[0]
-        self.reference.unlink(missing_ok=True)
-        try:
-            if not self.judge.settings.quick:
-                self.ask_judge(measure.save_reference, case, self.reference)
-        except Failure as failure:
-            lost = {"library": first.library, "failure": "no reference", "detail": failure.detail}
-            return {"results": {first.name: lost}}
-        row: report.Row = {"results": {}}
-        for entrant in case.entrants:
-            if entrant.library in self.workers:
-                worker = self.workers[entrant.library]
-                kind = {"library": entrant.library, "yardstick": entrant.yardstick}
-                result = self._ask(worker, measure.eager, case, entrant, self.reference)
-                row["results"][entrant.name] = {**kind, **result}
-        for entrant in case.entrants * (self.turns - 1):
-            result = row["results"].get(entrant.name, {})
-            if result.get("ms", NOISY_MS) < NOISY_MS:
-                second = self._ask(self.workers[entrant.library], measure.again, case, entrant)
-                if second.get("ms", 0) < result["ms"]:  # or it failed, which must show
-                    result.update(second)
-        if case.graph and self.judge.settings.device == "cuda":
-            worker = self.workers[OURS]
-            row["graph"] = self._ask(worker, measure.replayed, case, first, self.reference)
-        if case.profile:
-            row["kernels"] = self._ask(self.profiler, measure.kernels, case, first)
-        return row
+    def _check(self, case: Case, entrant: Entrant, results: dict[str, Row]) -> None:
+        """Ours must agree with float64, and the others with ours."""
+        result, in_float64 = results[entrant.name], entrant.name == OURS or case.rate_peers
+        result.update(self.ask(entrant.library, case, Bench.check, case, entrant, in_float64))
+        for name in "cost error", "gradient error":
+            if not result.get(name, 0) <= WRONG:
+                raise Failure("wrong", f"its {name} is {result[name]:.1e}")
+        for value, ours in zip(result["values"], results[OURS].get("values", [])):
+            if not math.isclose(value, ours, rel_tol=WRONG):
+                raise Failure("wrong", f"a cost or a gradient's norm is {value:g}, not {ours:g}")
 
-    def stop(self) -> None:
-        for worker in (self.judge, self.profiler, *self.workers.values()):
-            worker.stop()
+    def _time(self, case: Case, entrant: Entrant, turn: int) -> Any:
+        if not case.changing:
+            figures = self.ask(entrant.library, case, Bench.one_shape, case, entrant)
+            self.ask(entrant.library, case, Bench.release_memory)
+            return figures
+        # As in training, the allocator keeps its memory. Each process gets the same batches, and
+        # a further entrant in one process gets further ones, since the first's are no longer new.
+        place = [e for e in case.entrants if e.library == entrant.library].index(entrant)
+        count = self.arguments.batches
+        earlier = self.batches(case, 2 * count)[: count // 10 if turn else None]
+        timed = self.batches(case, count, case.name, place, turn)
+        return self.ask(entrant.library, case, Bench.many_shapes, case, entrant, earlier, timed)
+
+    def batches(self, case: Case, count: int, *purpose: object) -> list[Workload]:
+        """Batches of the case's N and V, whose shapes are used for no other purpose."""
+        key = (len(case.workload.sizes), case.workload.vocabulary, count, *purpose)
+        if key not in self._drawn:
+            self._drawn[key] = self.workloads.new_batches(case.workload, count)
+        return self._drawn[key]
 
 
-def run_cases(
-    session: Session, cases: list[Case], run: report.Row, arguments: argparse.Namespace
-) -> None:
-    """Prints each table as soon as it is whole, so that a run that is cut short still has some."""
-    started, bandwidths, rows = time.perf_counter(), run["copy_bandwidth"], run["rows"]
-    run["libraries"] = session.warm_up(cases)
-    print(report.heading(run, arguments.quick), end="\n\n", flush=True)
-    for _, table in itertools.groupby(cases, lambda case: case.table):
-        first = len(rows)
-        for case in table:
-            progress = f"[{len(rows) + 1}/{len(cases)}, {time.perf_counter() - started:.0f} s]"
-            print(progress, f"{case.table}: {case.workload.name}", file=sys.stderr, flush=True)
-            key = f"threads={case.threads}" if case.threads else "whole device"
-            if key not in bandwidths:
-                bandwidths[key] = session.ask_judge(measure.copy_bandwidth, threads=case.threads)
-            rows.append(report.summarise(case, session.measure_case(case), bandwidths[key], rows))
-            if arguments.json:
-                arguments.json.write_text(json.dumps(run, indent=1) + "\n")
-        print(report.section(rows[first:], arguments.kernels), end="\n\n", flush=True)
+def measure_all(session: Session, cases: list[Case], run: Row, save: Callable[[], None]) -> None:
+    started, rows = time.perf_counter(), run["rows"]
+    run["libraries"] = session.start(cases)
+    run.update(session.ask(OURS, cases[0], Bench.machine))
+    for case in cases:
+        print(f"{time.perf_counter() - started:3.0f} s: {case.name}", file=sys.stderr, flush=True)
+        bandwidths, threads = run["copy bandwidth"], f"threads={case.threads or 'all'}"
+        if threads not in bandwidths:
+            bandwidths[threads] = session.ask(OURS, case, Bench.copy_bandwidth)
+        rows.append(report.summarise(case, session.measure(case), bandwidths[threads], rows))
+        save()
+    # Last, since the profiler slows every later launch in its process.
+    for case, row in zip(cases, rows):
+        if session.arguments.kernels and row["figures"]:
+            batches = [case.workload] * 4
+            if case.changing:
+                batches = session.batches(case, 21, case.name, "profile")
+            row["kernels"] = session.ask(OURS, case, Bench.kernels, case, batches)
+            session.ask(OURS, case, Bench.release_memory)
+            save()
 
 
 def main() -> int:
     arguments = parse_arguments()
-    # Unwind, so that no worker is left holding the device.
+    workloads = Workloads(arguments.shapes, arguments.shrink)
+    cases = choose_cases(arguments, workloads)
+    run: Row = {"command": shlex.join(sys.argv), "copy bandwidth": {}, "rows": []}
+
+    def save() -> None:
+        if arguments.json:
+            arguments.json.parent.mkdir(parents=True, exist_ok=True)
+            arguments.json.write_text(json.dumps(run, indent=1) + "\n")
+
+    # Unwind, so that a run that is cut short prints its rows and leaves no worker on the device.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
-    settings = Settings(**{f.name: vars(arguments)[f.name] for f in dataclasses.fields(Settings)})
-    cases = choose_cases(arguments, settings)
-    entered = {entrant.library for case in cases for entrant in case.entrants}
-    names = [name for name in (OURS, RELEASE, *arguments.peers) if name in entered]
-    if arguments.json:
-        arguments.json.parent.mkdir(parents=True, exist_ok=True)
-    run: report.Row = {"command": shlex.join(sys.argv), "copy_bandwidth": {}, "rows": []}
-    with tempfile.TemporaryDirectory() as folder:
-        session = Session(settings, names, arguments.limit, arguments.turns, Path(folder))
-        try:
-            run["machine"] = session.ask_judge(measure.machine)
-            run_cases(session, cases, run, arguments)
-        except Failure as failure:
-            raise SystemExit(f"{settings.device} is not usable: {failure.detail}") from None
-        finally:
-            session.stop()
-    print(report.ending(run))
-    return int(any(report.is_faulty(row) for row in run["rows"]))
+    session = Session(arguments, workloads)
+    try:
+        measure_all(session, cases, run, save)
+    except Failure as failure:
+        raise SystemExit(f"warp_rnnt's process failed: {failure.detail}") from None
+    finally:
+        if run["rows"]:
+            print("\n".join(report.text(run)), flush=True)
+        for worker in session.workers.values():
+            worker.stop()
+    return int(any(map(report.is_faulty, run["rows"])))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,15 @@
-"""A process for each library, so that a crash or a hang costs one result and a bounded time."""
+"""A process for each library, so that a crash or a hang costs one result and a bounded time.
+
+The processes are forked, which saves each from importing torch. So their parent must never touch
+the GPU or compute with torch.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import multiprocessing
 import os
+import signal
 import sys
 import warnings
 from multiprocessing.connection import Connection
@@ -12,11 +17,9 @@ from typing import Any, Callable
 
 import libraries
 import torch
-from cases import Settings
+from measure import Bench
 
-# Children of a server that has imported torch, and touched no GPU, start at once.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch"])
+_FORK = multiprocessing.get_context("fork")
 
 
 class Failure(Exception):
@@ -28,85 +31,75 @@ class Failure(Exception):
 
 
 class Worker:
-    """Runs functions in a process that has loaded one library, and replaces it when it is lost."""
+    """Runs Bench's methods in a process that has loaded one library, and replaces it if lost."""
 
-    def __init__(self, library: str | None, settings: Settings) -> None:
-        self.library, self.settings = library, settings
-        self.version: str | None = None
+    _pipe: Connection
+    _version: str  # empty until the library has loaded
+
+    def __init__(self, library: str, folders: dict[str, str | None], device: str) -> None:
+        self._library, self._folders, self._device = library, folders, device
         self._start()
 
-    def _start(self) -> None:
-        self._pipe, theirs = _CONTEXT.Pipe()
-        arguments = (theirs, self.library, self.settings)
-        self._process = _CONTEXT.Process(target=_serve, args=arguments, daemon=True)
-        self._process.start()
-        theirs.close()
-        self._loaded = False
-
-    def send(self, function: Callable[..., Any], *arguments: Any, threads: int | None) -> None:
-        """Starts `function(settings, *arguments)`."""
+    def version(self) -> str:
+        """Waits for the library to load."""
         if self._pipe.closed:
             self._start()
-        if not self._loaded:
-            self.version = self.receive(limit=120)
-            self._loaded = True
-        with contextlib.suppress(OSError):  # If it has died while idle, `receive` says so.
-            self._pipe.send((function, arguments, threads))
+        self._version = self._version or str(self.receive(limit=120))
+        return self._version
 
-    def receive(self, limit: float | None) -> Any:
-        if not self._pipe.poll(limit):
-            self.stop()
-            raise Failure("hung", f"no result in {limit:g} s")
+    def send(self, method: Callable[..., Any], *arguments: Any, threads: int | None = None) -> None:
+        self.version()
+        with contextlib.suppress(OSError):  # If it has died while idle, `receive` says so.
+            self._pipe.send((method, arguments, threads))
+
+    def receive(self, limit: float) -> Any:
         try:
-            value, usable = self._pipe.recv()
+            if self._pipe.poll(limit):
+                value = self._pipe.recv()
+            else:
+                value = Failure("hung", f"no result in {limit:g} s")
         except (EOFError, OSError):
             self._process.join(5)
-            value, usable = Failure("crashed", f"exit code {self._process.exitcode}"), False
-        if not usable:
-            self.stop()
+            value = Failure("crashed", f"exit code {self._process.exitcode}")
         if isinstance(value, Failure):
+            self.stop()  # Even an exception may have spoilt its GPU context.
             raise value
         return value
 
     def stop(self) -> None:
-        if self._process.is_alive():
-            self._process.kill()
+        self._process.kill()
         self._process.join(10)
         self._pipe.close()
+
+    def _start(self) -> None:
+        self._version = ""
+        self._pipe, theirs = _FORK.Pipe()
+        self._process = _FORK.Process(target=self._serve, args=(theirs,), daemon=True)
+        self._process.start()
+        theirs.close()
+
+    def _serve(self, pipe: Connection) -> None:
+        self._pipe.close()  # The parent's end, so that the parent's death ends the loop below.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Its prints stay out of the table.
+        warnings.simplefilter("ignore")
+        bench, default_threads = Bench(self._device), torch.get_num_threads()
+        try:
+            version = libraries.load(self._library, self._folders, self._device)
+            torch.zeros(1, device=self._device)
+        except Exception as error:
+            return pipe.send(Failure("absent", _describe(error)))
+        pipe.send(version)
+        with contextlib.suppress(EOFError):
+            while True:
+                method, arguments, threads = pipe.recv()
+                torch.set_num_threads(threads or default_threads)
+                try:
+                    value = method(bench, *arguments)
+                except Exception as error:
+                    value = Failure("error", _describe(error))
+                pipe.send(value)
 
 
 def _describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".splitlines()[0][:200]
-
-
-def _serve(pipe: Connection, library: str | None, settings: Settings) -> None:
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # A library's prints stay out of the tables.
-    warnings.simplefilter("ignore")
-    default_threads = torch.get_num_threads()
-    try:
-        torch.zeros(1, device=settings.device)
-        pipe.send((library and libraries.load(library, settings), True))
-    except Exception as error:
-        pipe.send((Failure("absent", _describe(error)), False))
-        return
-    while True:
-        try:
-            function, arguments, threads = pipe.recv()
-        except EOFError:
-            return
-        torch.set_num_threads(threads or default_threads)
-        try:
-            value = function(settings, *arguments)
-        except Exception as error:
-            value = Failure("error", _describe(error))
-        pipe.send((value, settings.device == "cpu" or _release_gpu()))
-
-
-def _release_gpu() -> bool:
-    """Frees cached memory for the next library. False if a fault has spoilt the GPU context."""
-    try:
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()
-    except RuntimeError:
-        return False
-    return True

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import csv
-import itertools
 import random
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Sequence, Tuple
+
+Sizes = Sequence[Tuple[int, int]]  # (T, U) of each utterance
 
 
 @dataclass(frozen=True)
 class Workload:
-    name: str
-    sizes: tuple[tuple[int, int], ...]  # (T, U) of each utterance
+    sizes: Sizes
     vocabulary: int
 
     @property
@@ -29,72 +30,95 @@ class Workload:
     def live_cells(self) -> int:
         return sum(frames * (labels + 1) for frames, labels in self.sizes)
 
-    def shrunk(self, factor: int) -> Workload:
-        """With N, T and U divided by `factor`, rounding up."""
-        kept = self.sizes[: -(-len(self.sizes) // factor)]
-        return replace(self, sizes=tuple((-(-t // factor), -(-u // factor)) for t, u in kept))
 
-    def tiny(self) -> Workload:
-        """The same vocabulary, and just enough of the rest to make a library load its code."""
-        return replace(self, sizes=((12, 6),) * 2)
+class Workloads:
+    """Makes every workload of a run, with N, T and U divided by `shrink`.
 
-
-def full(name: str, count: int, frames: int, labels: int, vocabulary: int) -> Workload:
-    return Workload(name, ((frames, labels),) * count, vocabulary)
-
-
-def ranged(
-    name: str, count: int, frames: tuple[int, int], labels: tuple[int, int], vocabulary: int
-) -> Workload:
-    """Lengths drawn evenly from two ranges; the first utterance is at the top of both."""
-    draw = random.Random(0).randint
-    rest = ((draw(*frames), draw(*labels)) for _ in range(count - 1))
-    return Workload(name, ((frames[1], labels[1]), *rest), vocabulary)
-
-
-def libri(shapes: str | None) -> Workload:
-    """30 LibriSpeech utterances, subsampled four times, with 500 word pieces.
-
-    Lengths are the first rows of the CSV file `shapes`, or else are drawn to resemble them.
+    LibriSpeech's lengths, subsampled four times and in 500 word pieces, are read from the CSV file
+    `shapes`, or else drawn to resemble them.
     """
-    if shapes is None:
-        draw = random.Random(0)
-        frames = [int(draw.triangular(60, 437, 420)) for _ in range(29)]
-        sizes = [(437, 101), *((t, min(101, int(t * draw.uniform(0.17, 0.27)))) for t in frames)]
-    else:
-        try:
-            with open(shapes, newline="") as file:
-                rows = itertools.islice(csv.DictReader(file), 30)
-                sizes = [(int(row["frames"]), int(row["labels"])) for row in rows]
-            if len(sizes) < 30:
-                raise ValueError(f"it has {len(sizes)} rows")
-        except (OSError, KeyError, TypeError, ValueError) as error:
-            raise SystemExit(
-                f"--shapes: {shapes} must be a CSV file with the columns frames and labels, "
-                f"and at least 30 rows ({error!r})"
-            ) from error
-    return Workload("libri", tuple(sizes), 500)
+
+    def __init__(self, shapes: str | None = None, shrink: int = 1) -> None:
+        self._corpus = _read_corpus(shapes) if shapes else _draw_corpus()
+        self._halved = [((t + 1) // 2, (u + 1) // 2) for t, u in sorted(self._corpus)]
+        self._shrink = shrink
+        self._used: set[tuple[int, int, int]] = set()
+        self.standard = {
+            "chars": self.full(32, 150, 39, 28),
+            "bigV": self.full(32, 150, 19, 5000),
+            "long": self.full(16, 1500, 299, 50),
+            "libri": self.libri(30, 500),
+        }
+        # With the vocabularies of Parakeet's models. Durations add columns to these.
+        self.parakeet = {
+            "V=1025": self.full(16, 200, 60, 1025),
+            "V=8193": self.full(16, 200, 60, 8193),
+            "long": self.full(8, 1000, 250, 1025),
+        }
+
+    def full(self, count: int, frames: int, labels: int, vocabulary: int) -> Workload:
+        return self._shrunk([(frames, labels)] * count, vocabulary)
+
+    def ranged(
+        self, count: int, frames: tuple[int, int], labels: tuple[int, int], vocabulary: int
+    ) -> Workload:
+        """Lengths drawn evenly from two ranges; the first utterance is at the top of both."""
+        draw = random.Random(0).randint
+        rest = [(draw(*frames), draw(*labels)) for _ in range(count - 1)]
+        return self._shrunk([(frames[1], labels[1]), *rest], vocabulary)
+
+    def libri(self, count: int, vocabulary: int) -> Workload:
+        """The first utterances of the corpus, which are not sorted by length."""
+        return self._shrunk(self._corpus[:count], vocabulary)
+
+    def bucket(self, count: int, vocabulary: int, place: float = 0.5) -> Workload:
+        """Neighbours by length, from the shortest (`place` 0) to the longest (1), halved."""
+        first = int(place * (len(self._corpus) - count))
+        return self._shrunk(self._halved[first : first + count], vocabulary)
+
+    def new_batches(self, like: Workload, batches: int) -> list[Workload]:
+        """Buckets with the N and V of `like`, in a random order, which is the same at each call.
+
+        Each is lengthened or shortened a little, until its number of padded cells is new to this
+        run. That makes it a new shape to torch, to cuBLAS and to the library under test.
+        """
+        places, jitter = random.Random(0), random.Random(len(self._used))
+        count, vocabulary, result = len(like.sizes), like.vocabulary, []
+        for _ in range(batches):
+            neighbours = self.bucket(min(count * self._shrink, 32), vocabulary, places.random())
+            bucket = batch = Workload(neighbours.sizes[:count], vocabulary)
+            reach = 1.0
+            while (count, vocabulary, batch.padded_cells) in self._used:
+                dt, du = (round(jitter.uniform(-x, x)) for x in (4 * reach, reach))
+                sizes = [(max(t + dt, 2), max(u + du, 1)) for t, u in bucket.sizes]
+                batch, reach = Workload(sizes, vocabulary), reach + 0.1
+            self._used.add((count, vocabulary, batch.padded_cells))
+            result.append(batch)
+        return result
+
+    def _shrunk(self, sizes: Sizes, vocabulary: int) -> Workload:
+        def divided(size: int) -> int:
+            return -(-size // self._shrink)
+
+        kept = sizes[: divided(len(sizes))]
+        return Workload([(divided(t), divided(u)) for t, u in kept], vocabulary)
 
 
-def medium() -> Workload:
-    return ranged("medium", 128, (227, 244), (40, 96), 1024)
+def _draw_corpus() -> Sizes:
+    draw = random.Random(0)
+    frames = [int(draw.triangular(60, 437, 420)) for _ in range(1199)]
+    return [(437, 101), *((t, min(101, int(t * draw.uniform(0.17, 0.27)))) for t in frames)]
 
 
-def parakeet() -> list[Workload]:
-    """Batches with the vocabularies of Parakeet's models. Durations add columns to these."""
-    shapes = {
-        "V=1025": (16, 200, 60, 1025),
-        "V=8193": (16, 200, 60, 8193),
-        "long": (8, 1000, 250, 1025),
-    }
-    return [full(name, *shape) for name, shape in shapes.items()]
-
-
-def standard(shapes: str | None, shrink: int) -> dict[str, Workload]:
-    workloads = [
-        full("chars", 32, 150, 39, 28),
-        full("bigV", 32, 150, 19, 5000),
-        full("long", 16, 1500, 299, 50),
-        libri(shapes),
-    ]
-    return {workload.name: workload.shrunk(shrink) for workload in workloads}
+def _read_corpus(path: str) -> Sizes:
+    try:
+        with open(path, newline="", encoding="utf-8-sig") as file:
+            sizes = [(int(row["frames"]), int(row["labels"])) for row in csv.DictReader(file)]
+        if len(sizes) < 32 or min(map(min, sizes)) < 1:
+            raise ValueError(f"it has {len(sizes)} rows, or a length under 1")
+    except (OSError, KeyError, TypeError, ValueError, csv.Error) as error:
+        raise SystemExit(
+            f"--shapes: {path} must be a CSV file with the columns frames and labels, "
+            f"and at least 32 rows of positive numbers ({error!r})"
+        ) from error
+    return sizes

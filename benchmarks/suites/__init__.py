@@ -1,1 +1,1 @@
-"""Each module here is a suite: its `cases(settings)` lists the rows to measure."""
+"""Each module here is a suite: its `cases(workloads, device)` lists the rows to measure."""

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import importlib
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
+import libraries
 import torch
-import workloads
-from cases import OURS, Case, Entrant, Errors, Result, Settings, Step, Target, cost_error, over
+from cases import ACCURATE, OURS, Case, Draw, Entrant, Errors, Result, Step, Target, relative_error
 from lattices import lattice_of
-from reference import random_batch
+from reference import Batch
+from workloads import Workloads
 
 from suites.joint import Inputs, JointCase
 from suites.tdt import DURATIONS
@@ -23,55 +22,48 @@ class AlignCase(Case):
 
     durations: tuple[int, ...] | None = None
 
-    def inputs(self, device: torch.device) -> Any:
-        tokens = self.workload.vocabulary
-        batch = random_batch(self.workload.sizes, tokens + len(self.durations or ()), device=device)
-        return batch._replace(labels=batch.labels % (tokens - 1) + 1)
+    def inputs(self, draw: Draw) -> Any:
+        n, t, u, v = self.workload.shape
+        logits = draw.normal("logits", n, t, u + 1, v + len(self.durations or ()))
+        return Batch(logits, *draw.integers(self, 1, v))
 
-    def reference(self, inputs: Any) -> Any:
+    def errors(self, inputs: Any, result: Result) -> Errors:
         _, lattice = lattice_of(inputs, 0, from_logits=True, durations=self.durations)
-        return torch.tensor([-lattice.best_path().score], dtype=torch.float64)
-
-    def errors(self, inputs: Any, reference: Any, result: Result) -> Errors:
-        return cost_error(result[0][:1], reference), None
+        expected = torch.tensor(-lattice.best_path().score, dtype=torch.float64)
+        return relative_error([result[0][0]], [expected]), None
 
 
 @dataclass(frozen=True)
 class JointAlignCase(JointCase):
     """No search in float64 would end in time, so the score is checked against its own path."""
 
-    def reference(self, inputs: Inputs) -> None:
-        return None
-
-    def errors(self, inputs: Inputs, reference: None, result: Result) -> Errors:
+    def errors(self, inputs: Inputs, result: Result) -> Errors:
         encoder, predictor, weight, bias = (x.detach().double() for x in inputs[:4])
         emitted = result[1][0][0].long()
         frames, labels = (torch.arange(n, device=emitted.device) for n in self.workload.sizes[0])
         t = torch.cat([frames, emitted])
         u = torch.cat([torch.searchsorted(emitted, frames, right=True), labels])
-        symbols = torch.cat([torch.zeros_like(frames), inputs.labels[0].long()])
+        symbols = torch.cat([torch.full_like(frames, len(weight) - 1), inputs.labels[0].long()])
         rows = ((encoder[0, t] + predictor[0, u]).tanh() @ weight.t() + bias).log_softmax(1)
-        return cost_error(result[0], -rows.gather(1, symbols[:, None]).sum().cpu()), None
+        return relative_error([result[0][0]], [-rows.gather(1, symbols[:, None]).sum()]), None
 
 
 def _align(case: AlignCase, batch: Any) -> Step:
-    align = importlib.import_module("warp_rnnt").align
-    return lambda: (-align(*batch, from_logits=True, durations=case.durations).score, ())
+    align, tensors = libraries.imported("warp_rnnt").align, (batch.scores.detach(), *batch[1:])
+    return lambda: (-align(*tensors, from_logits=True, durations=case.durations).score, ())
 
 
-def _forward(for_training: bool, case: AlignCase, batch: Any) -> Step:
-    library = importlib.import_module("warp_rnnt")
-    tensors = batch.scores.detach().requires_grad_(for_training), *batch[1:]
+def _forward(case: AlignCase, batch: Any) -> Step:
     if case.durations:
-        return lambda: (library.tdt_loss(*tensors, case.durations), ())
-    return lambda: (library.rnnt_loss(*tensors, from_logits=True), ())
+        return lambda: (libraries.imported("warp_rnnt").tdt_loss(*batch, case.durations), ())
+    return lambda: (libraries.ours(*batch), ())
 
 
 def _joint_align(case: JointAlignCase, inputs: Inputs) -> Step:
-    joint = importlib.import_module("warp_rnnt").TransducerJoint(
-        case.width, case.workload.vocabulary
-    )
-    joint.to(inputs.encoder).load_state_dict({"weight": inputs.weight, "bias": inputs.bias})
+    vocabulary = case.workload.vocabulary
+    module = libraries.imported("warp_rnnt").TransducerJoint
+    joint = module(case.width, vocabulary, blank=vocabulary - 1).to(inputs.encoder)
+    joint.load_state_dict({"weight": inputs.weight, "bias": inputs.bias})
 
     def step() -> Result:
         path = joint.align(*inputs[:2], *inputs[4:])
@@ -80,22 +72,13 @@ def _joint_align(case: JointAlignCase, inputs: Inputs) -> Step:
     return step
 
 
-ENTRANTS = (
-    Entrant(OURS, OURS, _align),
-    Entrant("forward", OURS, partial(_forward, True), yardstick=True),
-    Entrant("forward, no gradient", OURS, partial(_forward, False), yardstick=True),
-)
-
-
-def cases(settings: Settings) -> list[Case]:
-    targets = Target(over("forward"), at_most=1.5), Target("cost_error", at_most=1e-6)
-    row = partial(AlignCase, entrants=ENTRANTS, targets=targets, released=False)
-    plain = workloads.standard(settings.shapes, settings.shrink).values()
-    tdt = [workload.shrunk(settings.shrink) for workload in workloads.parakeet()[::2]]
-    speech = workloads.full("20 minutes", 1, 15000, 4000, 1025).shrunk(settings.shrink)
-    joint, lean = (Entrant(OURS, OURS, _joint_align),), (Target("extra_mib", at_most=4096),)
+def cases(workloads: Workloads, device: str) -> list[Case]:
+    entrants = Entrant(OURS, OURS, _align), Entrant("forward", OURS, _forward, yardstick=True)
+    targets = Target("ours / forward", at_most=1.5), ACCURATE[0]
+    tdt, speech = workloads.parakeet["V=1025"], workloads.full(1, 15000, 4000, 1025)
+    joint, lean = (Entrant(OURS, OURS, _joint_align),), (Target("MiB", at_most=4096),)
     return [
-        *(row("Alignment", workload) for workload in plain),
-        *(row("Alignment, TDT", workload, durations=DURATIONS) for workload in tdt),
-        JointAlignCase("Alignment, joint", speech, joint, lean, released=False, width=640),
+        *(AlignCase(f"align/{n}", w, entrants, targets) for n, w in workloads.standard.items()),
+        AlignCase("align/tdt", tdt, entrants, targets, durations=DURATIONS),
+        JointAlignCase("align/20-minutes", speech, joint, lean, width=640),
     ]

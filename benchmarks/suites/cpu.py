@@ -1,26 +1,30 @@
-"""The CPU library against torchaudio, with one thread and with two."""
+"""The CPU library: against torchaudio, on one thread and two, and its joint against a plain one."""
 
 from __future__ import annotations
 
-import workloads
-from cases import OURS, Case, Settings, Target
+from functools import partial
 
-from suites.loss import ACCURATE, FROM_LOGITS, LossCase
+import torch
+from cases import ACCURATE, Case, Target
+from workloads import Workloads
+
+from suites.joint import FUSED, NEVER_SLOWER, PLAIN, JointCase
+from suites.loss import LOSS, TORCHAUDIO, LossCase, faster
 
 
-def cases(settings: Settings) -> list[Case]:
-    if settings.device != "cpu":
-        raise SystemExit("the cpu suite needs --device cpu")
-    named = workloads.standard(settings.shapes, settings.shrink)
-    entrants = tuple(e for e in FROM_LOGITS if e.library in (OURS, "torchaudio"))
-    targets = (Target("speedup", 3), *ACCURATE)
-    one, two = "CPU, one thread", "CPU, two threads"
-    names = ("chars", "libri")
-    scaling = (*targets, Target("gain", 1.6))
-    return [
-        *(LossCase(one, named[n], entrants, targets, threads=1, seconds=1) for n in names),
-        *(
-            LossCase(two, named[n], entrants, scaling, (one, n), threads=2, seconds=1)
-            for n in names
-        ),
+def cases(workloads: Workloads, device: str) -> list[Case]:
+    if device != "cpu":
+        return []
+    rows: list[Case] = []
+    for name in "chars", "libri":
+        row = partial(LossCase, workload=workloads.standard[name], entrants=(LOSS, TORCHAUDIO))
+        one, targets = f"cpu/{name}-one-thread", (faster(3), *ACCURATE)
+        rows.append(row(one, targets=targets, threads=1, rate_peers=True))
+        rows.append(
+            row(f"cpu/{name}", targets=(*targets, Target("gain", 1.6)), threads=2, baseline=one)
+        )
+    joint = partial(JointCase, entrants=(FUSED, PLAIN), targets=(NEVER_SLOWER,), threads=2)
+    return rows + [
+        joint(f"cpu/joint-V={v}", workloads.full(4, 150, 39, v), dtype=torch.float32)
+        for v in (28, 500, 1025)
     ]

@@ -1,199 +1,278 @@
-"""joint_rnnt_loss against a plain joint network followed by a loss.
+"""joint_rnnt_loss against other fused joints, and against a plain joint network with a loss.
 
-States are normal and in half precision. The output layer is a fresh float32 nn.Linear under
-autocast: its logits are nearly flat, the worst case for skipping cells. The peaked case multiplies
-its weights by 8, which spreads logits about as widely as a trained model does.
+The states are normal, in the case's dtype. The output layer is float32, under autocast, and as
+small as a fresh nn.Linear. So its logits are nearly flat: the worst case for skipping cells.
 """
 
 from __future__ import annotations
 
 import contextlib
-import importlib
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import libraries
 import torch
-import workloads
 from cases import (
     OURS,
     Case,
+    Draw,
     Entrant,
     Errors,
     Result,
-    Settings,
     Step,
     Target,
-    cost_error,
-    gradient_error,
-    over,
+    exact,
+    relative_error,
 )
-from lattices import LatticeReference, windows_around
-from libraries import OLD, Loss
-from reference import Batch, Reference
-from torch.nn.functional import dropout, linear
+from lattices import windows_around
+from libraries import FLASH, OLD, TRITON, Loss
+from torch import Tensor
+from torch.nn import functional
+from workloads import Workloads
+
+from suites.loss import faster
+from suites.tdt import DURATIONS, tdt
+
+SUB_BATCH = 4  # `fused_batch_size` in NeMo's Conformer recipes, whose batches have 16 utterances
 
 
 class Inputs(NamedTuple):
-    encoder: torch.Tensor
-    predictor: torch.Tensor
-    weight: torch.Tensor
-    bias: torch.Tensor
-    labels: torch.Tensor
-    frames_lengths: torch.Tensor
-    labels_lengths: torch.Tensor
+    encoder: Tensor
+    predictor: Tensor
+    weight: Tensor
+    bias: Tensor
+    labels: Tensor
+    frames_lengths: Tensor
+    labels_lengths: Tensor
 
 
 @dataclass(frozen=True)
 class JointCase(Case):
+    """The blank is the last token, as the other fused joints need."""
+
     width: int = 512
     dtype: torch.dtype = torch.bfloat16
+    activation: str = "tanh"
     dropout: float = 0.0
-    sharpness: float = 1.0
     durations: tuple[int, ...] = ()
     window: int = 0  # Frames in which each label may be emitted; 0 is all.
-    checked: int = 30  # Utterances given to float64. The layer's gradients need them all.
+    trained: bool = False
 
     def as_checked(self) -> Case:
         return replace(self, dropout=0.0)
 
     def options(self, inputs: Inputs) -> dict[str, Any]:
+        """Those of the loss, apart from the network's."""
+        options: dict[str, Any] = {"blank": self.workload.vocabulary - 1}
         if self.window:
-            return {"windows": windows_around(inputs, self.window).to(inputs.labels.device)}
-        return {"durations": self.durations} if self.durations else {}
+            options["windows"] = windows_around(inputs, self.window).to(inputs.labels.device)
+        if self.durations:
+            options["durations"] = list(self.durations)
+        return options
 
-    def inputs(self, device: torch.device) -> Inputs:
-        torch.manual_seed(0)
+    def inputs(self, draw: Draw) -> Inputs:
         n, t, u, v = self.workload.shape
-        states = [torch.randn(n, size, self.width, device=device) for size in (t, u + 1)]
-        layer = (
-            torch.nn.Linear(self.width, v + len(self.durations)).to(device).requires_grad_(False)
+        columns, std = v + len(self.durations), (3 * self.width) ** -0.5
+        inputs = Inputs(
+            draw.normal("encoder", n, t, self.width, dtype=self.dtype),
+            draw.normal("predictor", n, u + 1, self.width, dtype=self.dtype),
+            draw.normal("weight", columns, self.width, std=std),
+            draw.normal("bias", columns, std=std),
+            *draw.integers(self, 0, v - 1),
         )
-        # Rounded now, so that float64 sees the same parameters as autocast does.
-        parameters = [self.sharpness * layer.weight, layer.bias]
-        lengths = [torch.tensor(x, device=device).int() for x in zip(*self.workload.sizes)]
-        leaves = [x.to(self.dtype) for x in states] + [x.to(self.dtype).float() for x in parameters]
-        labels = torch.randint(1, v, (n, u), device=device).int()
-        return Inputs._make([*(x.requires_grad_() for x in leaves), labels, *lengths])
+        if self.trained:
+            self._train(inputs)
+        return inputs
 
-    def reference(self, inputs: Inputs) -> Any:
-        sizes = self.workload.sizes[: self.checked]
-        leaves = [x[: len(sizes)] for x in inputs[:2]] + list(inputs[2:4])
-        leaves = [x.detach().double().requires_grad_() for x in leaves]
+    @torch.no_grad()
+    def _train(self, inputs: Inputs) -> None:
+        """Makes a ReLU joint sure of one alignment, as a trained model is.
+
+        The labels fall due evenly. 16 hidden units are active while one is overdue, and lower the
+        blank's logit; 16 more are active otherwise, and raise it. So only the cells of one path,
+        about 2% of all, have a gradient worth computing.
+        """
+        encoder, predictor, weight, bias, _, frames, labels = inputs
+        t, u = (torch.arange(x.shape[1], device=x.device) for x in (encoder, predictor))
+        due = torch.minimum((t + 1) * labels[:, None] // (frames[:, None] - 1), labels[:, None])
+        signs = torch.tensor([1, -1], device=t.device).repeat(16)
+        encoder[..., :32] = signs * due[..., None]
+        predictor[..., :32] = -signs * (u[:, None] + 0.5)
+        blank = self.workload.vocabulary - 1
+        weight[:, :32] = 0
+        weight[blank, :32] = -3 * signs
+        if self.durations:
+            bias[blank + 1 + self.durations.index(1)] = 24
+
+    def errors(self, inputs: Inputs, result: Result) -> Errors:
+        (costs, gradients), checked = result, self.checked()
+        # With the layer rounded as autocast rounds it.
+        leaves = [x.detach().to(self.dtype).double().requires_grad_() for x in inputs[:4]]
         encoder, predictor, weight, bias = leaves
-        costs = []
-        for n, (t, u) in enumerate(sizes):
-            hidden = (encoder[n, :t, None] + predictor[n, : u + 1]).tanh()
-            logits = linear(hidden, weight, bias)
-            batch = Batch(logits[None], *(x[n : n + 1] for x in inputs[4:]))
-            options = self.options(Inputs._make([*leaves, *batch[1:]]))
-            reference = (LatticeReference if options else Reference)(
-                batch, from_logits=True, **options
-            )
-            logits.backward(reference.live_gradient(0))
-            costs.append(reference.costs)
-        known = leaves if sizes == self.workload.sizes else leaves[:2]
-        return torch.cat(costs), [x.grad.cpu() for x in known if x.grad is not None]
-
-    def errors(self, inputs: Inputs, reference: Any, result: Result) -> Errors:
-        (costs, gradients), (true_costs, true_gradients) = result, reference
-        return cost_error(costs[: len(true_costs)], true_costs), gradient_error(
-            gradients, true_gradients
-        )
+        true_costs = []
+        for n in checked:
+            t, u = self.workload.sizes[n]
+            hidden = getattr(torch, self.activation)(encoder[n, :t, None] + predictor[n, : u + 1])
+            logits = functional.linear(hidden, weight, bias)
+            options = self.options(inputs)
+            if self.window:
+                options["windows"] = options["windows"][n : n + 1]
+            cost, gradient = exact(logits, inputs[4:], n, from_logits=True, **options)
+            logits.backward(gradient)
+            true_costs.append(cost)
+        expected: list[Any] = [leaf.grad for leaf in leaves]
+        if len(checked) < len(costs):  # The layer's gradients would need every utterance.
+            gradients, expected = ([x[checked] for x in both[:2]] for both in (gradients, expected))
+        cost_error = relative_error([costs[n] for n in checked], true_costs)
+        return cost_error, relative_error(gradients, expected)
 
 
-def _prepare(loss: Loss | None, case: JointCase, inputs: Inputs, **options: Any) -> Step:
-    library: Any = None if loss else importlib.import_module("warp_rnnt")
-    options.update(case.options(inputs), dropout=case.dropout)
-
+def _prepare(joint: Loss, case: JointCase, inputs: Inputs) -> Step:
+    options = {"activation": case.activation, "dropout": case.dropout, **case.options(inputs)}
     autocast: Any = partial(torch.autocast, inputs.encoder.device.type, dtype=case.dtype)
     if case.dtype == torch.float32:
         autocast = contextlib.nullcontext
 
-    def costs() -> Any:
-        if loss is None:
-            return library.joint_rnnt_loss(*inputs, **options)
-        hidden = (inputs.encoder[:, :, None] + inputs.predictor[:, None]).tanh()
-        return loss(linear(dropout(hidden, case.dropout), inputs.weight, inputs.bias), *inputs[4:])
-
     def step() -> Result:
         with autocast():
-            result = costs()
-        return result.detach(), torch.autograd.grad(result.sum(), inputs[:4])
+            costs = joint(*inputs, **options)
+        return costs.detach(), torch.autograd.grad(costs.sum(), inputs[:4])
 
     return step
 
 
-def _without_options(case: JointCase, inputs: Inputs) -> Step:
-    return _prepare(None, replace(case, durations=(), window=0), inputs)
+def _plain(loss: Loss, *tensors: Tensor, activation: str, dropout: float, **options: Any) -> Any:
+    encoder, predictor, weight, bias, *integers = tensors
+    hidden = getattr(torch, activation)(encoder[:, :, None] + predictor[:, None])
+    logits = functional.linear(functional.dropout(hidden, dropout), weight, bias)
+    return loss(logits, *integers, **options)
+
+
+def _sub_batches(loss: Loss, *tensors: Tensor, **options: Any) -> Any:
+    """NeMo's `fuse_loss_wer`: a plain joint on a few utterances at a time, cut to their lengths."""
+    encoder, predictor, weight, bias, labels, frames, counts = tensors
+    costs = []
+    for first in range(0, len(encoder), SUB_BATCH):
+        part = slice(first, first + SUB_BATCH)
+        t, u = int(frames[part].max()), int(counts[part].max())
+        integers = labels[part, :u].contiguous(), frames[part], counts[part]
+        states = encoder[part, :t], predictor[part, : u + 1]
+        costs.append(_plain(loss, *states, weight, bias, *integers, **options))
+    return torch.cat(costs)
+
+
+def _our_loss(*tensors: Tensor, **options: Any) -> Any:
+    loss: Loss = tdt if "durations" in options else libraries.ours
+    return loss(*tensors, **options)
 
 
 def _one_product(case: JointCase, inputs: Inputs) -> Step:
-    weight = inputs.weight.detach().to(case.dtype)
+    """The live cells' logits, with the columns padded to a multiple of 8, as cuBLAS likes."""
+    weight = functional.pad(inputs.weight.detach(), (0, 0, 0, -len(inputs.weight) % 8))
+    weight = weight.to(case.dtype)
     hidden = weight.new_empty(case.workload.live_cells, case.width).uniform_(-1, 1)
     logits = weight.new_empty(len(hidden), len(weight))
     return lambda: (torch.mm(hidden, weight.t(), out=logits), ())
 
 
-def _plain(name: str, library: str, loss: Loss, **options: Any) -> Entrant:
-    return Entrant(f"plain + {name}", library, partial(_prepare, partial(loss, **options)))
+def _without_windows(case: JointCase, inputs: Inputs) -> Step:
+    return _prepare(libraries.ours_fused, replace(case, window=0), inputs)
 
 
-FUSED = Entrant(OURS, OURS, partial(_prepare, None))
-UNCHECKED = Entrant("check=False", OURS, partial(_prepare, None, check=False))
-PLAIN = _plain(OURS, OURS, libraries.ours, from_logits=True)
-PEERS = (
-    _plain("0.7.0", OLD, libraries.old, from_logits=True),
-    _plain("0.7.0 gather", OLD, libraries.old, from_logits=True, gather=True),
-    _plain("torchaudio", "torchaudio", libraries.torchaudio),
-)
+def _entrant(name: str, library: str, joint: Loss, *loss: Loss, **options: Any) -> Entrant:
+    return Entrant(name, library, partial(_prepare, partial(joint, *loss, **options)))
+
+
+FUSED = _entrant(OURS, OURS, libraries.ours_fused)
+PLAIN = _entrant("plain", OURS, _plain, _our_loss)
+NEVER_SLOWER = Target("ours / plain", at_most=1)
 PRODUCT = Entrant("one product", OURS, _one_product, yardstick=True)
-REGULAR = Entrant("fused RNN-T", OURS, _without_options, yardstick=True)
+PLAIN_PEERS = (
+    _entrant("plain + 0.7.0", OLD, _plain, partial(libraries.old, gather=True)),
+    _entrant("plain + torchaudio", "torchaudio", _plain, libraries.torchaudio),
+)
+SUB_BATCHES = (
+    _entrant("NeMo's sub-batches", "nemo", _sub_batches, libraries.nemo),
+    _entrant("sub-batches + our loss", OURS, _sub_batches, _our_loss),
+)
+TDT_PEERS = (_entrant(TRITON, TRITON, libraries.triton),)
+FUSED_PEERS = (_entrant("Flash RNN-T", FLASH, libraries.flash), *TDT_PEERS)
+# The last holds any of these batches in one tile.
+BUDGETS = tuple(
+    _entrant(f"{size} GiB", OURS, libraries.ours_fused, memory_budget=size << 30) for size in (1, 8)
+)
+ANY_BUDGET = tuple(Target(f"{budget.name} / ours", at_most=1.05) for budget in BUDGETS)
+
+# The joint of NeMo's Conformers and of Parakeet.
+wide = partial(JointCase, width=640, activation="relu", dropout=0.1)
 
 
-def cases(settings: Settings) -> list[Case]:
-    named = workloads.standard(settings.shapes, settings.shrink)
-    libri, medium = named["libri"], workloads.medium().shrunk(settings.shrink)
-    huge = workloads.ranged("huge", 128, (851, 885), (325, 458), 1024).shrunk(settings.shrink)
-    wide = partial(JointCase, width=640, dtype=torch.float16, dropout=0.1, checked=8, profile=True)
-    never_slower = Target(over(PLAIN.name), at_most=1)
-    rows: list[Case] = []
-    for table, sharpness in (("Joint, fresh layer", 1.0), ("Joint, peaked layer", 8.0)):
-        targets = Target("speedup", 4), Target("extra_mib", at_most=600), never_slower
-        near_product = Target(over(PRODUCT.name), at_most=3.5), never_slower
-        rows += [
-            JointCase(
-                table, libri, (FUSED, PLAIN, *PEERS), targets, sharpness=sharpness, profile=True
-            ),
-            wide(
-                table,
-                medium,
-                (FUSED, PLAIN, PRODUCT),
-                (*near_product, *_throughput(5400, 1536)),
-                sharpness=sharpness,
-            ),
-            # Its logits alone would take 99 GiB.
-            wide(table, huge, (FUSED,), _throughput(350, 4096), sharpness=sharpness, checked=1),
-        ]
-    small = [
-        named["chars"],
-        replace(libri, name="N=4", sizes=libri.sizes[:4]),
-        workloads.full("N=4, short", 4, 150, 39, 500).shrunk(settings.shrink),
-        workloads.full("N=1, short", 1, 50, 10, 28).shrunk(settings.shrink),
+def cases(workloads: Workloads, device: str) -> list[Case]:
+    libri, chars = workloads.standard["libri"], workloads.standard["chars"]
+    v1025, v8193 = workloads.parakeet["V=1025"], workloads.parakeet["V=8193"]
+    medium = workloads.ranged(128, (227, 244), (40, 96), 1024)
+    huge = workloads.ranged(128, (851, 885), (325, 458), 1024)  # Its logits would take 99 GiB.
+    short = workloads.ranged(128, (47, 69), (29, 50), 1024)
+    bucket = workloads.bucket(16, 1025)
+
+    def products(times: float) -> Target:
+        return Target("ours / one product", at_most=times)
+
+    def lean(mebibytes: float) -> Target:
+        return Target("MiB", at_most=mebibytes)
+
+    wide_tdt = partial(wide, durations=DURATIONS)
+    no_windows = Entrant("no windows", OURS, _without_windows, yardstick=True)
+    rows: list[Case] = [
+        JointCase(
+            "joint/libri", libri, (FUSED, PLAIN, *PLAIN_PEERS), (faster(4), lean(600), NEVER_SLOWER)
+        ),
+        wide(
+            "joint/medium",
+            medium,
+            (FUSED, PRODUCT, PLAIN, *BUDGETS, *FUSED_PEERS),
+            (products(3.4), NEVER_SLOWER, *ANY_BUDGET, faster(1), lean(1536)),
+        ),
+        wide(
+            "joint/medium-trained",
+            medium,
+            (FUSED, PRODUCT, *BUDGETS),
+            (products(3.4), *ANY_BUDGET),
+            trained=True,
+        ),
+        wide(
+            "joint/medium-windows",
+            medium,
+            (FUSED, no_windows),
+            (Target("ours / no windows", at_most=1 / 3),),
+            window=20,
+        ),
+        wide("joint/huge", huge, (FUSED,), (Target("utterances/s", 350), lean(4096))),
+        wide("joint/short", short, (FUSED, PRODUCT, *FUSED_PEERS), (faster(1),)),
+        wide("joint/V=8193", v8193, (FUSED, PLAIN, *FUSED_PEERS), (NEVER_SLOWER, faster(1))),
+        wide_tdt("joint/tdt-V=1025", v1025, (FUSED, PRODUCT, *TDT_PEERS), (faster(1),)),
+        wide_tdt(
+            "joint/tdt-V=8193",
+            v8193,
+            (FUSED, PRODUCT, *BUDGETS, *TDT_PEERS),
+            (products(1.9), *ANY_BUDGET, faster(1)),
+        ),
+        wide_tdt(
+            "joint/tdt-V=8193-trained",
+            v8193,
+            (FUSED, PRODUCT, *BUDGETS),
+            (products(1.9), *ANY_BUDGET),
+            trained=True,
+        ),
+        wide("joint/nemo", bucket, (FUSED, *SUB_BATCHES, *FUSED_PEERS), (faster(1),), dropout=0.2),
+        wide_tdt(
+            "joint/nemo-tdt", bucket, (FUSED, *SUB_BATCHES, *TDT_PEERS), (faster(1),), dropout=0.2
+        ),
     ]
-    entrants = FUSED, PLAIN, UNCHECKED
-    for table, dtype in ("", torch.bfloat16), (", float32", torch.float32):
-        row = partial(JointCase, f"Joint, small batches{table}", dtype=dtype, checked=32)
-        rows += [row(workload, entrants, (never_slower,)) for workload in small]
-    # No padding to leave out, and little but products: the fused joint's worst case.
-    for workload in workloads.parakeet()[:2]:
-        full = workload.shrunk(settings.shrink)
-        rows.append(wide("Joint, no padding", full, (FUSED, PLAIN), (never_slower,), checked=2))
-    third = Target(over(REGULAR.name), at_most=1 / 3)
-    table = "Joint, windows of 20 frames"
-    return [*rows, wide(table, medium, (FUSED, REGULAR), (third,), released=False, window=20)]
-
-
-def _throughput(utterances_per_s: float, mebibytes: float) -> tuple[Target, ...]:
-    return Target("utterances_per_s", utterances_per_s), Target("extra_mib", at_most=mebibytes)
+    # Batches that a plain joint handles well: small ones, and those with no padding to leave out.
+    small = {"tiny": workloads.full(1, 50, 10, 28), "chars": chars, "N=4": workloads.libri(4, 500)}
+    for name, batch in {**small, "V=1025": v1025}.items():
+        row = JointCase(f"joint/{name}", batch, (FUSED, PLAIN), (NEVER_SLOWER,))
+        rows += [row, replace(row, name=f"{row.name}-float32", dtype=torch.float32)]
+    return rows

@@ -8,10 +8,23 @@ from typing import Any
 
 import libraries
 import torch
-import workloads
-from cases import OURS, Case, Entrant, Errors, Result, Settings, Step, Target, cost_error, over
+from cases import (
+    ACCURATE,
+    OURS,
+    Case,
+    Draw,
+    Entrant,
+    Errors,
+    Result,
+    Step,
+    Target,
+    exact,
+    relative_error,
+    replayed,
+)
 from libraries import OLD, Loss
-from reference import Reference, random_batch
+from reference import Batch
+from workloads import Workloads
 
 
 @dataclass(frozen=True)
@@ -20,26 +33,31 @@ class LossCase(Case):
     from_logits: bool = True
     compact: bool = False
 
-    def inputs(self, device: torch.device) -> Any:
-        options = {"dtype": self.dtype, "from_logits": self.from_logits, "device": device}
-        return random_batch(self.workload.sizes, self.workload.vocabulary, **options)
+    @property
+    def columns(self) -> int:
+        return self.workload.vocabulary
 
-    def reference(self, inputs: Any) -> Any:
-        reference = Reference(inputs, from_logits=self.from_logits)
-        reference.batch = None  # Too big to send; each process draws its own.
-        return reference
+    def options(self) -> dict[str, Any]:
+        """What every entrant is told, and the reference too."""
+        return {"blank": 0}
 
-    def errors(self, inputs: Any, reference: Any, result: Result) -> Errors:
+    def inputs(self, draw: Draw) -> Any:
+        n, t, u, v = self.workload.shape
+        scores = draw.normal("scores", n, t, u + 1, v, dtype=self.dtype)
+        if not self.from_logits:
+            scores = scores.detach().log_softmax(-1)
+        return Batch(scores, *draw.integers(self, 1, v))
+
+    def errors(self, inputs: Any, result: Result) -> Errors:
         costs, (gradient,) = result
         if self.compact:
             gradient = inputs.padded(gradient)
-        reference.batch = inputs
-        squares = torch.zeros(2, dtype=torch.float64, device=gradient.device)
-        for n, (t, u) in enumerate(self.workload.sizes):
-            error, expected = gradient[n].double(), reference.live_gradient(n)
-            error[:t, : u + 1] -= expected
-            squares += torch.stack([error.norm(), expected.norm()]) ** 2
-        return cost_error(costs, reference.costs), float((squares[0] / squares[1]).sqrt())
+        options, checked = {"from_logits": self.from_logits, **self.options()}, self.checked()
+        true = [exact(inputs.scores[n], inputs[1:], n, **options) for n in checked]
+        return (
+            relative_error([costs[n] for n in checked], [cost for cost, _ in true]),
+            relative_error([gradient[n] for n in checked], [rows for _, rows in true]),
+        )
 
     def floor_bytes(self) -> int:
         """Two reads of the live logits, if there are logits, and one write of the gradient."""
@@ -50,15 +68,16 @@ class LossCase(Case):
         return self._bytes(self.workload.live_cells if self.compact else self.workload.padded_cells)
 
     def _bytes(self, cells: int) -> int:
-        return cells * self.workload.vocabulary * torch.finfo(self.dtype).bits // 8
+        return cells * self.columns * torch.finfo(self.dtype).bits // 8
 
 
 def _prepare(loss: Loss, case: LossCase, batch: Any) -> Step:
-    scores, *targets = batch.compact() if case.compact else batch
-    scores = scores.detach().requires_grad_()
+    with torch.no_grad():
+        scores, *integers = batch.compact() if case.compact else batch
+    scores, options = scores.detach().requires_grad_(), case.options()
 
     def step() -> Result:
-        costs = loss(scores, *targets)
+        costs = loss(scores, *integers, **options)
         return costs.detach(), torch.autograd.grad(costs.sum(), scores)
 
     return step
@@ -68,18 +87,14 @@ def entrant(name: str, library: str, loss: Loss, **options: Any) -> Entrant:
     return Entrant(name, library, partial(_prepare, partial(loss, **options)))
 
 
-def yardstick(name: str, loss: Loss, **options: Any) -> Entrant:
-    return replace(entrant(name, OURS, loss, **options), yardstick=True)
+def yardstick(name: str, loss: Loss) -> Entrant:
+    return replace(entrant(name, OURS, loss), yardstick=True)
 
 
 def _behind_queue(with_loss: bool, case: LossCase, batch: Any) -> Step:
-    """Queues 20 large products. Then calls the loss with its integers on the CPU, or just waits."""
+    """Queues 20 large products. Then calls the loss, or just waits for them."""
     square = torch.zeros(8192, 8192, dtype=torch.bfloat16, device=batch.scores.device)
-    product, on_cpu = (
-        torch.empty_like(square),
-        batch._make([batch.scores, *(x.cpu() for x in batch[1:])]),
-    )
-    loss = _prepare(partial(libraries.ours, from_logits=True), case, on_cpu)
+    product, loss = torch.empty_like(square), _prepare(libraries.ours, case, batch)
 
     def step() -> Result:
         for _ in range(20):
@@ -89,64 +104,62 @@ def _behind_queue(with_loss: bool, case: LossCase, batch: Any) -> Step:
     return step
 
 
-def _both_versions(from_logits: bool) -> tuple[Entrant, ...]:
+def _both_versions(**options: Any) -> tuple[Entrant, ...]:
     return (
-        entrant(OURS, OURS, libraries.ours, from_logits=from_logits),
-        entrant("0.7.0", OLD, libraries.old, from_logits=from_logits),
-        entrant("0.7.0 gather", OLD, libraries.old, from_logits=from_logits, gather=True),
+        entrant(OURS, OURS, libraries.ours, **options),
+        entrant("0.7.0", OLD, libraries.old, **options),
+        entrant("0.7.0 gather", OLD, libraries.old, gather=True, **options),
     )
 
 
+LOSS = entrant(OURS, OURS, libraries.ours)
+TORCHAUDIO = entrant("torchaudio", "torchaudio", libraries.torchaudio)
 FROM_LOGITS = (
-    *_both_versions(from_logits=True),
-    entrant("torchaudio", "torchaudio", libraries.torchaudio),
+    *_both_versions(),
+    TORCHAUDIO,
     entrant("fast_rnnt", "fast_rnnt", libraries.fast_rnnt),
     entrant("numba", "warprnnt-numba", libraries.numba),
 )
-COMPACT = (
-    entrant(OURS, OURS, libraries.ours, from_logits=True, compact=True),
-    entrant("0.7.0", OLD, libraries.old, from_logits=True, compact=True),
-)
 NOTHING = yardstick("empty Function", libraries.nothing)
-QUEUED = (
-    Entrant(OURS, OURS, partial(_behind_queue, True)),
-    Entrant("the queue", OURS, partial(_behind_queue, False), yardstick=True),
-)
-ACCURATE = (Target("cost_error", at_most=1e-6), Target("gradient_error", at_most=1e-5))
-LEAN = Target("bytes_per_cell", at_most=48)
+LEAN = Target("bytes a cell", at_most=48)
 
 
-def cases(settings: Settings) -> list[Case]:
-    named = workloads.standard(settings.shapes, settings.shrink)
-    logits = {
-        "chars": (Target("speedup", 1.1), Target("graph_ms", at_most=0.07)),
-        "bigV": (Target("speedup", 2), Target("over_floor", at_most=1.2)),
-        "long": (Target("speedup", 8), Target("lattice_ms", at_most=0.35)),
-        "libri": (Target("speedup", 3.5), Target("over_floor", at_most=1.35)),
-    }
-    row = partial(LossCase, profile=True)
+def faster(times: float) -> Target:
+    return Target("best peer / ours", at_least=times)
+
+
+def near_floor(times: float) -> Target:
+    return Target("ours / floor", at_most=times)
+
+
+def cases(workloads: Workloads, device: str) -> list[Case]:
+    named = workloads.standard
+    entrants = (*FROM_LOGITS, *replayed(LOSS, device))
     rows: list[Case] = [
-        row(
-            "float32 logits",
-            named[name],
-            (*FROM_LOGITS, NOTHING),
-            (*own, *ACCURATE, LEAN),
-            graph=True,
-        )
-        for name, own in logits.items()
+        LossCase(f"loss/{name}", named[name], entrants, (*own, *ACCURATE, LEAN), rate_peers=True)
+        for name, own in {
+            "chars": (faster(1.1), Target("graph", at_most=0.07)),
+            "bigV": (faster(2), near_floor(1.2)),
+            "long": (faster(8), near_floor(1.3)),
+            "libri": (faster(3.5), near_floor(1.35)),
+        }.items()
     ]
-    on_h100 = settings.device == "cuda" and "H100" in torch.cuda.get_device_name()
-    fast = Target("speedup", 7), Target("over_floor", at_most=1.2 if on_h100 else 1.5)
-    rounded = (*fast, ACCURATE[0], Target("gradient_error", at_most=2**-8), LEAN)
-    rows.append(row("bfloat16 logits", named["libri"], FROM_LOGITS, rounded, dtype=torch.bfloat16))
-    for name, speedup in {"bigV": 1.2, "long": 25, "libri": 2.5}.items():
-        targets = (Target("speedup", speedup), *ACCURATE, LEAN)
-        entrants = _both_versions(from_logits=False)
-        rows.append(row("log-probabilities", named[name], entrants, targets, from_logits=False))
-    for name, workload in named.items():
-        targets, padded = (Target("gain", 1), *ACCURATE, LEAN), ("float32 logits", name)
-        rows.append(row("compact logits", workload, COMPACT, targets, padded, compact=True))
-    if settings.device == "cuda":
-        table, early = "Host time behind queued work", Target(over("the queue"), at_most=0.2)
-        rows.append(LossCase(table, named["chars"], QUEUED, (early,), host_only=True))
+    half = faster(7), near_floor(1.3), ACCURATE[0], Target("gradient error", at_most=2**-8), LEAN
+    rows.append(
+        LossCase("loss/libri-bfloat16", named["libri"], FROM_LOGITS, half, dtype=torch.bfloat16)
+    )
+    for name, times in {"bigV": 1.2, "long": 25, "libri": 2.5}.items():
+        entrants, targets = _both_versions(from_logits=False), (faster(times), *ACCURATE, LEAN)
+        row = LossCase(f"loss/{name}-log-probs", named[name], entrants, targets, from_logits=False)
+        rows.append(row)
+    for name in "chars", "libri":
+        entrants, targets = _both_versions(compact=True)[:2], (Target("gain", 1), *ACCURATE, LEAN)
+        row = LossCase(f"loss/{name}-compact", named[name], entrants, targets, compact=True)
+        rows.append(replace(row, baseline=f"loss/{name}"))
+    if device == "cuda":
+        queue = Entrant("the queue", OURS, partial(_behind_queue, False), yardstick=True)
+        entrants = Entrant(OURS, OURS, partial(_behind_queue, True)), queue
+        early = Target("ours / the queue", at_most=0.2)
+        row = LossCase("loss/behind-a-queue", named["chars"], entrants, (early,))
+        rows.append(replace(row, labels_on_cpu=True, host_only=True))
     return rows

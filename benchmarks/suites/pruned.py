@@ -1,70 +1,97 @@
-"""The whole pruned step, ours and fast_rnnt's, on the network of the joint suite.
+"""k2's losses, ours and fast_rnnt's: the whole pruned step, and the simple and smoothed alone.
 
-As in icefall: the smoothed loss of float32 `am` and `lm` chooses a range of 5, the half-precision
-states are pruned and joined, and the gradient is of half the smoothed loss plus the pruned one.
-fast_rnnt takes only float32 logits, so it is given a copy.
+The step is icefall's. The smoothed loss of float32 `am` and `lm` chooses a range of 5, the joint
+suite's states are pruned and joined, and the gradient is of half the smoothed loss plus the pruned
+one. fast_rnnt takes only float32 logits, so it is given a copy.
 """
 
 from __future__ import annotations
 
-import importlib
 import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Sequence
 
+import libraries
 import torch
-import workloads
 from cases import (
+    ACCURATE,
     OURS,
     Case,
+    Draw,
     Entrant,
     Errors,
     Result,
-    Settings,
     Step,
     Target,
-    cost_error,
-    gradient_error,
+    relative_error,
+    replayed,
 )
 from reference import Batch, Reference
 from torch import Tensor
 from torch.nn.functional import linear, pad
+from workloads import Workloads
 
-from .joint import JointCase
+from suites.joint import JointCase
+from suites.loss import faster
 
 RANGE, LM_ONLY_SCALE, SMOOTHED_SHARE = 5, 0.25, 0.5
 
 
 class Inputs(NamedTuple):
-    leaves: Sequence[Tensor]  # am, lm, encoder, predictor, weight, bias
+    leaves: Sequence[Tensor]  # am and lm; for the pruned step, then the joint's four
     symbols: Tensor
     boundary: Tensor
 
 
 @dataclass(frozen=True)
-class PrunedCase(Case):
+class SimpleCase(Case):
+    lm_only_scale: float = 0.0
+    # Added to one symbol of `am` and another of `lm`. From 104, products underflow.
+    peak: float = 0.0
+
+    def inputs(self, draw: Draw) -> Inputs:
+        n, t, u, v = self.workload.shape
+        am, lm = draw.normal("am", n, t, v), draw.normal("lm", n, u + 1, v)
+        if self.peak:
+            am.detach()[..., 1] += self.peak
+            lm.detach()[..., 2] += self.peak
+        symbols, frames, labels = (x.long() for x in draw.integers(self, 1, v))
+        return Inputs([am, lm], symbols, pad(torch.stack([labels, frames], 1), (2, 0)))
+
+    def errors(self, inputs: Inputs, result: Result) -> Errors:
+        am, lm = (x.detach().double().requires_grad_() for x in inputs.leaves)
+        costs, loss = _exact(_smoothed_arcs(am, lm, inputs.symbols, self.lm_only_scale), inputs)
+        expected = torch.autograd.grad(loss, (am, lm))
+        return relative_error(list(result[0].cpu()), list(costs)), relative_error(
+            result[1], expected
+        )
+
+
+@dataclass(frozen=True)
+class PrunedCase(SimpleCase):
     """Near ties let libraries choose different ranges. So a step returns its ranges after its
     gradients, and float64 is worked out for those."""
 
-    def inputs(self, device: torch.device) -> Inputs:
-        network = JointCase(self.table, self.workload, ()).inputs(device)
-        n, t, u, v = self.workload.shape
-        am, lm = (torch.randn(n, size, v, device=device).requires_grad_() for size in (t, u + 1))
-        boundary = torch.tensor([[0, 0, u, t] for t, u in self.workload.sizes], device=device)
-        return Inputs([am, lm, *network[:4]], network.labels.long(), boundary)
+    dtype: torch.dtype = torch.bfloat16
 
-    def errors(self, inputs: Inputs, reference: None, result: Result) -> Errors:
+    def inputs(self, draw: Draw) -> Inputs:
+        simple = super().inputs(draw)
+        network = JointCase(self.name, self.workload, (), dtype=self.dtype).inputs(draw)
+        return simple._replace(leaves=[*simple.leaves, *network[:4]])
+
+    def errors(self, inputs: Inputs, result: Result) -> Errors:
         costs, (*gradients, ranges) = result
         leaves = [x.detach().double().requires_grad_() for x in inputs.leaves]
-        smoothed = smoothed_arcs(leaves[0], leaves[1], inputs.symbols, LM_ONLY_SCALE)
+        smoothed = _smoothed_arcs(leaves[0], leaves[1], inputs.symbols, LM_ONLY_SCALE)
         pruned = _pruned_arcs(leaves[2:], _columns(inputs.symbols), ranges)
-        true_costs, losses = zip(*(exact_loss(arcs, inputs) for arcs in (smoothed, pruned)))
+        true_costs, losses = zip(*(_exact(arcs, inputs) for arcs in (smoothed, pruned)))
         expected = torch.autograd.grad(SMOOTHED_SHARE * losses[0] + losses[1], leaves)
-        return cost_error(costs, torch.cat(true_costs)), gradient_error(gradients, expected)
+        cost_error = relative_error(list(costs.cpu()), list(torch.cat(true_costs)))
+        return cost_error, relative_error(gradients, expected)
 
 
-def exact_loss(arcs: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor]:
+def _exact(arcs: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor]:
     """The costs of float64 arcs, and a number that has the gradient of their sum."""
     labels, frames = inputs.boundary[:, 2:].unbind(1)
     exact = Reference(Batch(arcs, inputs.symbols, frames, labels), blank=-1)
@@ -76,7 +103,7 @@ def _columns(symbols: Tensor) -> Tensor:
     return torch.stack([torch.zeros_like(label), label], 2)
 
 
-def smoothed_arcs(am: Tensor, lm: Tensor, symbols: Tensor, lm_only_scale: float) -> Tensor:
+def _smoothed_arcs(am: Tensor, lm: Tensor, symbols: Tensor, lm_only_scale: float) -> Tensor:
     """(N, T, U+1, 2) log-weights of [blank, label]."""
     (n, t, _), columns = am.shape, _columns(symbols)
     of_am = am.gather(2, columns.view(n, 1, -1).expand(n, t, -1)).view(n, t, -1, 2)
@@ -95,15 +122,27 @@ def _pruned_arcs(network: Sequence[Tensor], columns: Tensor, ranges: Tensor) -> 
     return absent.scatter(2, ranges[..., None].expand_as(band), band)
 
 
-def _prepare(module: str, float32_only: bool, case: Case, inputs: Inputs) -> Step:
-    k2: Any = importlib.import_module(module)
+def _simple(module: str, case: SimpleCase, inputs: Inputs) -> Step:
+    k2, ((am, lm), symbols, boundary) = libraries.imported(module), inputs
+    loss = k2.rnnt_loss_smoothed if case.lm_only_scale else k2.rnnt_loss_simple
+    scales = (case.lm_only_scale, 0.0) if case.lm_only_scale else ()
+
+    def step() -> Result:
+        costs, _ = loss(lm, am, symbols, 0, *scales, boundary, reduction="none", return_grad=True)
+        return costs.detach(), torch.autograd.grad(costs.sum(), (am, lm))
+
+    return step
+
+
+def _pruned(module: str, case: PrunedCase, inputs: Inputs) -> Step:
+    k2 = libraries.imported(module)
     (am, lm, encoder, predictor, weight, bias), symbols, boundary = inputs
 
     def joiner(ranges: Tensor) -> Tensor:
         pruned = k2.do_rnnt_pruning(encoder, predictor, ranges)
-        with torch.autocast(encoder.device.type, dtype=encoder.dtype):
+        with torch.autocast(encoder.device.type, torch.bfloat16, case.dtype == torch.bfloat16):
             logits = linear((pruned[0] + pruned[1]).tanh(), weight, bias)
-        return logits.float() if float32_only else logits
+        return logits.float() if module == "fast_rnnt" else logits
 
     def step() -> Result:
         smoothed, occupancies = k2.rnnt_loss_smoothed(
@@ -118,13 +157,27 @@ def _prepare(module: str, float32_only: bool, case: Case, inputs: Inputs) -> Ste
     return step
 
 
-ENTRANTS = (
-    Entrant(OURS, OURS, partial(_prepare, "warp_rnnt.compat.fast_rnnt", False)),
-    Entrant("fast_rnnt", "fast_rnnt", partial(_prepare, "fast_rnnt", True)),
-)
+def _entrants(prepare: Any) -> tuple[Entrant, Entrant]:
+    return (
+        Entrant(OURS, OURS, partial(prepare, "warp_rnnt.compat.fast_rnnt")),
+        Entrant("fast_rnnt", "fast_rnnt", partial(prepare, "fast_rnnt")),
+    )
 
 
-def cases(settings: Settings) -> list[Case]:
-    libri = workloads.libri(settings.shapes).shrunk(settings.shrink)
-    targets = Target("speedup", 3), Target("memory_share", at_most=0.6)
-    return [PrunedCase("Pruned step", libri, ENTRANTS, targets, graph=True, profile=True)]
+PRUNED, _PEER = _entrants(_pruned)
+
+
+def cases(workloads: Workloads, device: str) -> list[Case]:
+    libri, count = workloads.standard["libri"], 30 if device == "cuda" else 4
+    lean = Target("share of the best peer's memory", at_most=0.6)
+    entrants = PRUNED, _PEER, *replayed(PRUNED, device)
+    row = partial(SimpleCase, entrants=_entrants(_simple), targets=(faster(1), *ACCURATE))
+    return [
+        PrunedCase("pruned/step", libri, entrants, (faster(3), lean)),
+        *(
+            row(f"pruned/{kind}-V={v}", workloads.libri(count, v), lm_only_scale=scale)
+            for kind, scale in (("simple", 0.0), ("smoothed", LM_ONLY_SCALE))
+            for v in (500, 5000)
+        ),
+        row("pruned/simple-underflow", workloads.libri(count, 500), targets=ACCURATE, peak=120),
+    ]

@@ -9,9 +9,8 @@ from dataclasses import replace
 
 import torch
 
-from .selection.drivers import driver_floor
 from .selection.machine import Machine, Torch, this_host
-from .selection.targets import Level, driver_level, parse_level, platform_of
+from .selection.targets import Level, driver_floor, driver_level, parse_level, platform_of
 
 
 def describe_torch() -> Torch:
@@ -39,8 +38,7 @@ def describe_device(index: int) -> Machine:
     elif hasattr(properties, "gcnArchName"):
         gpus = [properties.gcnArchName]
     else:  # torch before 2.2
-        from .selection.amd import find_amd_gpus
-        from .selection.probe import system_root
+        from .selection.probe import find_amd_gpus, system_root
 
         gpus = find_amd_gpus(system_root(), os.environ)[0][index : index + 1]
     return replace(

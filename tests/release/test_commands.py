@@ -1,5 +1,8 @@
 """Released flags and variables stay, reports keep their fields, and stored ones still open."""
 
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,8 +11,6 @@ from . import surface
 from .pins import pinned, rows
 
 ROOT = Path(__file__).parents[2]
-# No build uses Debian's archive, so a script that names a mirror of it gets the same wheels.
-NO_LONGER_NEEDED = {"WARP_RNNT_DEBIAN_MIRROR"}
 
 
 def assert_same_fields(now, before, path="report"):
@@ -38,11 +39,47 @@ def test_commands_keep_their_flags():
         assert set(now[row["name"]]) >= set(row["flags"])
 
 
-@pinned("variables")
-def test_a_variable_is_still_read(row):
-    files = [*ROOT.glob("*.py"), *ROOT.glob("warp_rnnt/**/*.py"), *ROOT.glob("pipeline/**/*.py")]
-    is_read = any(f'"{row["name"]}"' in file.read_text(encoding="utf-8") for file in files)
-    assert is_read != (row["name"] in NO_LONGER_NEEDED)
+def build_step(*arguments, **variables):
+    if not (ROOT / "pipeline").is_dir() or sys.platform != "linux" or sys.version_info < (3, 9):
+        pytest.skip("needs the build pipeline, Linux and Python 3.9")
+    command, env = [sys.executable, *arguments], {**os.environ, **variables}
+    return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+
+
+def variant_overrides_the_choice(folder):
+    machine = {"gpus": ["sm_86"], "cuda_driver": "12.2"}
+    assert surface.select(machine)["variant"] == "cu121"
+    assert surface.select(machine, {"WARP_RNNT_VARIANT": "cu118"})["variant"] == "cu118"
+
+
+def build_decides_which_compiler_a_source_install_needs(folder):
+    setup = "setup.py", "build_ext", "--build-lib", str(folder)
+    missing = {name: str(folder / f"no-{name}") for name in ("CUDACXX", "HIPCXX")}
+    for value, compiler in (("cuda", "CUDACXX"), ("rocm", "HIPCXX")):
+        done = build_step(*setup, WARP_RNNT_BUILD=value, **missing)
+        assert done.returncode == 1
+        assert [name for name in missing if missing[name] in done.stderr] == [compiler], done.stderr
+
+
+def cache_moves_what_builds_keep(folder):
+    code = (
+        "from pipeline.support.cache import cached; cached('a', 0, lambda at: (at / 'b').touch())"
+    )
+    done = build_step("-c", code, WARP_RNNT_CACHE=str(folder))
+    assert len(list(folder.glob("a-*/b"))) == 1, done.stderr
+
+
+EFFECTS = {
+    "WARP_RNNT_VARIANT": variant_overrides_the_choice,
+    "WARP_RNNT_BUILD": build_decides_which_compiler_a_source_install_needs,
+    "WARP_RNNT_CACHE": cache_moves_what_builds_keep,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted({row["name"] for row in rows("variables")}))
+def test_a_variable_still_has_its_effect(name, tmp_path):
+    EFFECTS[name](tmp_path)
 
 
 @pytest.mark.slow

@@ -85,7 +85,7 @@ def prove(name, dist, pytest_options):
             folder, read_sources("csrc", "tests", "examples", "benchmarks", "pyproject.toml")
         )
         ignored = [f"--ignore=tests/{name}" for name in NOT_OF_THE_PACKAGE]
-        ignored.append("--deselect=tests/release/test_commands.py::test_a_variable_is_still_read")
+        ignored.append("--ignore=tests/cli/test_recipes.py")  # which reads docs/
         python("-m", "pytest", "-q", "-m", "not gpu", *ignored, *pytest_options, live=True)
     return versions
 

@@ -31,8 +31,8 @@ REPORT = """
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
     exec({calls!r})
-slow = [str(w.message) for w in caught if w.category is warp_rnnt.SlowPathWarning]
-print(json.dumps([warp_rnnt.backend("cuda"), [cost.item() for cost in costs], slow]))
+ours = [str(w.message) for w in caught if str(w.message).startswith("warp_rnnt ")]
+print(json.dumps([warp_rnnt.backend("cuda"), [cost.item() for cost in costs], ours]))
 """
 
 
@@ -68,15 +68,17 @@ def test_auto_installs_a_variant_that_runs(dist, environment):
     print(environment.warp_rnnt("doctor"))
 
 
-def test_the_slow_path_warns_and_the_install_command_mends_it(dist, environment):
+def test_the_base_wheel_alone_runs_on_the_gpu_and_install_adds_machine_code(dist, environment):
     environment.pip("install", "--no-index", "-f", dist, "warp-rnnt")
-    backend, (warning,) = first_use(environment)
-    assert backend == "portable"
-    assert "pip install" in warning
-    assert "warp-rnnt-" in doctor(environment, status=1)["fixes"][0]
-    print(warning)
+    assert not any(environment.packages.glob("warp_rnnt_*"))
+    for how in FIRST_CALLS:
+        backend, (notice,) = first_use(environment, how)
+        assert backend == "ptx"
+        assert "must compile the PTX" in notice
+    assert doctor(environment, status=0)["devices"][1]["backend"] == "ptx"  # checks a gradient too
+    print(notice)
 
-    environment.warp_rnnt("install", "--no-index", "-f", dist)
+    environment.warp_rnnt("install", "-f", dist)
     chosen, warned = first_use(environment)
     assert warned == []
 
@@ -84,5 +86,10 @@ def test_the_slow_path_warns_and_the_install_command_mends_it(dist, environment)
         if code.name != "manifest.json":
             code.write_bytes(code.read_bytes()[:50_000])
     backend, (warning,) = first_use(environment)
-    assert backend == "portable"
+    assert backend == "ptx"
     assert "truncated" in warning
+
+    environment.env["WARP_RNNT_VARIANT"] = "cpu"
+    backend, (warning,) = first_use(environment)
+    assert backend == "portable"
+    assert "slow path" in warning

@@ -523,7 +523,8 @@ def run_doctor(monkeypatch, capsys):
     """The doctor, with its worker in this process and a loss that is taken to be correct."""
 
     def run_worker(*arguments):
-        worker.main(*arguments)
+        with warnings.catch_warnings():
+            worker.main(*arguments)
         lines = filter(None, capsys.readouterr().out.splitlines())
         return [json.loads(line) for line in lines], ""
 

@@ -139,8 +139,8 @@ def test_a_refusal_gives_the_remedy_and_the_override(case):
     described, remedy = REFUSALS[case]
     choice = choose(described, RELEASE)
     assert names(choice) == []
-    assert remedy in choice.summary
-    assert "WARP_RNNT_VARIANT" in choice.summary
+    assert remedy in choice.explanation
+    assert "WARP_RNNT_VARIANT" in choice.explanation
 
 
 @pytest.mark.parametrize(
@@ -159,7 +159,7 @@ def test_a_refusal_gives_the_remedy_and_the_override(case):
     ],
 )
 def test_the_driver_that_is_advised_knows_the_card_and_runs_torch(described, advice):
-    assert advice in choose(described, RELEASE).summary
+    assert advice in choose(described, RELEASE).explanation
 
 
 JETSONS = {
@@ -288,7 +288,7 @@ def _how_it_runs(variant, card, driver):
 def test_the_override_wins_but_says_when_it_cannot_run():
     choice = choose(machine("sm_61", "13.0"), RELEASE, " CU130\n")
     assert names(choice) == ["cu130"]
-    assert "will not run here: it has no code for sm_61" in choice.summary
+    assert "will not run here: it has no code for sm_61" in choice.explanation
     assert names(choose(machine(), RELEASE, "rocm57")) == ["rocm57"]
     assert names(choose(machine("gfx1100"), RELEASE, "rocm57")) == ["rocm57"]
     assert names(choose(machine("sm_86", "12.4"), RELEASE, "cpu")) == []
@@ -307,7 +307,7 @@ def test_only_wheels_available_are_chosen_unless_one_is_named():
     assert names(choose(machine("gfx1100"), RELEASE, None, available)) == ["rocm57"]
     choice = choose(machine("sm_37", "11.4"), RELEASE, None, available)
     assert names(choice) == []
-    assert "nox -s build -- cu112" in choice.summary
+    assert "nox -s build -- cu112" in choice.explanation
 
 
 def test_a_source_build_comes_before_a_wheel_that_does_no_better():

@@ -24,8 +24,6 @@ from .selection.rules import OVERRIDE, PTX, Variant, rank, read_override
 
 # Where each system's Python keeps packages under a prefix.
 _PACKAGE_FOLDERS = ("lib*/python*/*-packages", "local/lib*/python*/*-packages", "Lib/site-packages")
-# The options that send a package to another place than this Python's own.
-_DESTINATIONS = ("target", "prefix", "root", "python")
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -99,8 +97,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     command.add_argument("--no-index", action="store_true", help="use folders alone")
     command.add_argument("-t", "--target", type=home, help=argparse.SUPPRESS)
-    for name in _DESTINATIONS[1:]:
-        command.add_argument(f"--{name}", type=home, help=argparse.SUPPRESS)
+    for name in ("--prefix", "--root"):
+        command.add_argument(name, type=home, help=argparse.SUPPRESS)
     command.epilog = "Other options, such as --target FOLDER, go to the installer."
 
     command = add("doctor", "check the installation by computing a loss on every device")
@@ -153,35 +151,34 @@ def _install(options: argparse.Namespace, extra: list[str]) -> int:
                 print(advice.shell_line(command))
         return 0
 
-    tried: set[str] = set()
-    faults: dict[str, str] = {}
+    faults: dict[str, str] = {}  # for each variant that was tried; empty if it is usable
     complaints = []
-    while any(variant.name not in tried for variant in choice.to_install):
-        variant = next(variant for variant in choice.to_install if variant.name not in tried)
-        tried.add(variant.name)
-        there, complaint, promise = _find(variant, options), "", _fit(machine, variant)
-        held = there.variant if there and not there.damage() else None
-        if not held or _fit(machine, held) != promise:
+    while any(variant.name not in faults for variant in choice.to_install):
+        variant = next(variant for variant in choice.to_install if variant.name not in faults)
+        there, complaint = _find(variant, options), ""
+        if not there or there.damage() or _fit(machine, there.variant) != _fit(machine, variant):
             complaint = _call(_commands(variant, matrix.index, options, extra))
             there = _find(variant, options)
         if complaint:
             complaints.append(complaint)
-        elif not there:  # as with --python, or a target in the installer's settings
+        elif not there:  # the installer's own settings name a target
             print(f"{variant.name} went elsewhere. To check it there: python -m warp_rnnt doctor")
             return 0
 
         fault = there.damage() if there else complaint.splitlines()[-1].strip()
-        if there and there.variant and not fault:
+        if there and not fault:
             # A build for fewer targets is judged by those, so another variant may now be better.
             matrix = matrix.as_built([there.variant])
             obstacle = _fit(machine, there.variant)[0]
-            fault = f"this build of it {obstacle}" if obstacle and not promise[0] else ""
+            if obstacle and not _fit(machine, variant)[0]:  # one that is named may not fit at all
+                fault = f"this build of it {obstacle}"
+        faults[variant.name] = fault
         if fault:
-            faults[variant.name] = fault
             print(f"{variant.name}: {fault}", flush=True)
-        choice = choose(machine, matrix, named, matrix.wheels - {*faults})
+        hopeful = [name for name in matrix.wheels if not faults.get(name)]
+        choice = choose(machine, matrix, named, hopeful)
 
-    names = [variant.name for variant in choice.to_install if variant.name not in faults]
+    names = [variant.name for variant in choice.to_install if not faults[variant.name]]
     if names:
         print(f"If a lock file manages this environment, add warp-rnnt-{names[0]} to it as well.")
         print(f"Installed and checked: {', '.join(names)}.")
@@ -207,7 +204,7 @@ def _commands(
     sources = [[advice.project_page(index, variant.project)] for index in indexes]
     if folders or not sources:  # with none at all, the installer's settings may name some
         sources.insert(0, folders)
-    given = {name: getattr(options, name) for name in _DESTINATIONS}
+    given = {name: getattr(options, name) for name in ("target", "prefix", "root")}
     places = [f"--{name}={place}" for name, place in given.items() if place]
     if options.target:
         places.append("--upgrade")  # or pip keeps the folder that is there
@@ -240,12 +237,11 @@ def _find(variant: Variant, options: argparse.Namespace) -> Installed | None:
         if options.root:
             folders = [Path(options.root, *folder.parts[1:]) for folder in folders]
         places = [p for folder in folders for glob in _PACKAGE_FOLDERS for p in folder.glob(glob)]
-    elif options.python:
-        return None
     return next((one for one in find_installed(places) if one.name == variant.name), None)
 
 
-def _fit(machine: Machine, variant: Variant) -> tuple[str, tuple[str, ...], tuple[str, ...]]:
+def _fit(machine: Machine, variant: Variant | None) -> tuple[str, tuple[str, ...], tuple[str, ...]]:
     """Why the variant cannot run here, and the GPUs that it has machine code and PTX for."""
+    assert variant is not None  # only a damaged folder has none
     (fit,) = rank(machine, [variant])
     return fit.obstacle, fit.native, fit.by_ptx

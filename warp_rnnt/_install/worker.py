@@ -24,6 +24,7 @@ def main(task: str, *arguments: str) -> None:
     if task == "describe":
         _describe(with_cuda="without-cuda" not in arguments)
     else:
+        warnings.simplefilter("ignore")  # the report has them, and PYTHONWARNINGS may say "error"
         for name in arguments:
             _check(name)
 

@@ -63,8 +63,7 @@ class Choice:
     variant: Variant | None
     also: tuple[Variant, ...]  # to install as well, for the loader to pick from
     verdicts: dict[str, str]  # by name, why each variant was or was not chosen
-    summary: str  # the choice and its reasons, or what to do for want of one
-    explanation: str  # that, the machine, its torch's faults and the other variants' verdicts
+    explanation: str  # the reasons or the remedy, the machine, its faults and the other verdicts
 
     @property
     def to_install(self) -> tuple[Variant, ...]:
@@ -102,12 +101,11 @@ def choose(
         )
 
     verdicts = {fit.variant.name: _verdict(machine, fit, best, bool(named)) for fit in fits}
-    summary = "\n".join(lines)
     lines += filter(None, [old_torch(machine), *torch_faults(machine), _base_note(machine, matrix)])
     lines.append(f"Machine: {machine}.")
     if not named and (best or machine.gpus):
         lines += _passed_over(verdicts, [best.variant, *also] if best else [])
-    return Choice(best.variant if best else None, tuple(also), verdicts, summary, "\n".join(lines))
+    return Choice(best.variant if best else None, tuple(also), verdicts, "\n".join(lines))
 
 
 def _overridden(machine: Machine, fit: Fit | None) -> str:

@@ -111,7 +111,7 @@ def substitute_backend(pytestconfig):
     import torch
     from emulator import stand_in
 
-    from warp_rnnt._backends.native import NativeBackend
+    from warp_rnnt._library import Library
 
     path = pytestconfig.getoption("--library")
     library = path and ctypes.CDLL(os.path.abspath(path))
@@ -119,11 +119,11 @@ def substitute_backend(pytestconfig):
         if pytestconfig.getoption(option):
             library = library or _installed_library(torch.device("cpu"))
             driver = stand_in.attach(library, kind, pytestconfig.getoption(option))
-            yield NativeBackend(library, gpu=0)
+            yield Library(library, torch.device("cpu"), gpu=0)
             pytestconfig.stash[UNUSED_KERNELS] = stand_in.unused_kernels(driver)
             assert driver.emulator_launches() > 0, "no test reached the emulator"
             return
-    yield library and NativeBackend(library)
+    yield library and Library(library, torch.device("cpu"))
 
 
 @pytest.fixture
@@ -131,15 +131,14 @@ def device(route, request, monkeypatch):
     """A torch.device whose losses are computed by the back end that `route` names."""
     import torch
 
-    from warp_rnnt import _backends
-    from warp_rnnt._backends.portable import PortableBackend
+    from warp_rnnt._library import LIBRARIES
 
     device = torch.device("cuda", 0) if route == "gpu" else torch.device("cpu")
     substitute = request.getfixturevalue("substitute_backend") if route == "cpu" else None
     if route == "portable":
-        monkeypatch.setitem(_backends.BY_DEVICE, device, PortableBackend())
+        monkeypatch.setitem(LIBRARIES, device, None)
     elif substitute:
-        monkeypatch.setitem(_backends.BY_DEVICE, device, substitute)
+        monkeypatch.setitem(LIBRARIES, device, substitute)
     else:
         _installed_library(device)
     return device

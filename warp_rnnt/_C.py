@@ -9,25 +9,23 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ._backends.memory import to_device
-from ._backends.problem import Indices, real_dtype
-from ._backends.tensors import dense, readable
-from ._core.arguments import as_finite, as_indices, as_integer, check_blank, check_floats
-from ._core.dispatch import job_for
-from ._core.faults import raise_fault
-from ._core.lengths import length_indices
-from ._core.operation import NoSettings
-from ._core.options import GATHERED, Options
-from ._losses.plain import PLAIN
+from ._faults import find_fault
+from ._operation import checked_forward
+from ._options import GATHERED, Options, as_integer, make_options
+from ._problem import Indices, real_dtype
+from ._rows import ROWS_LOSS
+from ._shapes import length_indices, vocabulary_of
+from ._tensors import as_indices, check_floats, dense, readable, to_device
 
 __all__ = ["rnnt_loss", "rnnt_loss_compact", "rnnt_loss_compact_backward"]
 
 
 def _options(blank: int, fastemit_lambda: float, compact: bool) -> Options:
-    return Options(
-        blank=as_integer("blank", blank),
+    return make_options(
+        blank=blank,
+        from_logits=False,
         compact=compact,
-        fastemit_lambda=as_finite("fastemit_lambda", fastemit_lambda),
+        fastemit_lambda=fastemit_lambda,
         allow_blank_label=True,
         names="xs ys xn yn blank",
     )
@@ -35,12 +33,15 @@ def _options(blank: int, fastemit_lambda: float, compact: bool) -> Options:
 
 def _passes(xs: Tensor, indices: Indices, options: Options, both: bool) -> tuple[Tensor, Tensor]:
     """The costs, and with `both` their gradient. Autograd is left out, so inference mode works."""
-    job = job_for(PLAIN, (xs,), indices, options, NoSettings(), both)
-    state = PLAIN.new_state(job)
-    (costs,) = PLAIN.forward(job, (xs,), indices, state, None)
+    problem = ROWS_LOSS.describe((xs, None), indices, options, both)
+    passes, library = ROWS_LOSS.passes_on(xs.device)
+    (costs,), state = checked_forward(passes, library, problem, (xs, None), indices)
     if not both:
         return costs, xs.new_empty((0, 2))
-    return costs, PLAIN.backward(job, (xs,), state, (), torch.ones_like(costs), (True,))[0]
+    incoming = torch.ones_like(costs)
+    gradient = passes.backward(library, problem, (xs, None), state, incoming, (True, False))[0]
+    assert gradient is not None
+    return costs, gradient
 
 
 def _label_columns(ys: Tensor, xn: Tensor, yn: Tensor, blank: int) -> Tensor:
@@ -85,10 +86,9 @@ def rnnt_loss_compact(
         check_floats("xs", xs)
         xs, indices = readable(xs), length_indices(ys, xn, yn, None, options)
         # This vouches for the lengths and labels that are used as indices below.
-        job = job_for(PLAIN, (xs,), indices, options, NoSettings(), False)
-        stages, used = job.solver.stages(PLAIN.new_state(job)), PLAIN.used_indices(indices, options)
-        if stages.prepare(used, True) or stages.late_fault():
-            raise_fault(job.problem, used, options.named())
+        fault = find_fault(ROWS_LOSS.describe((xs, None), indices, options, False), indices)
+        if fault:
+            raise ValueError(fault)
         ys, xn, yn = (to_device(dense(x), xs.device) for x in indices if x is not None)
         if options.blank == GATHERED:
             blank, ys = 0, torch.ones_like(ys)
@@ -111,7 +111,7 @@ def rnnt_loss_compact_backward(
     ends = to_device(dense(as_indices("cumSum", cumSum)), device).long()
     loc = to_device(dense(as_indices("loc", loc)), device).long()
     blank = 0 if (blank, width) == (GATHERED, 2) else as_integer("blank", blank)
-    check_blank(blank, width)
+    vocabulary_of(width, Options(blank=blank))
     if loc.dim() != 1 or grad_xs.shape != (len(loc), 2):
         raise ValueError(
             f"grad_xs has shape {tuple(grad_xs.shape)} and loc has shape {tuple(loc.shape)}, but "

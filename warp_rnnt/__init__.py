@@ -12,30 +12,33 @@ from ._version import __version__
 # Importing `typing` would cost more than the rest of this module.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ._api.alignment import Alignment, align
-    from ._api.joint import joint_rnnt_loss
-    from ._api.joint_module import TransducerJoint
-    from ._api.legacy import RNNTLoss, RNNTLossCompact
-    from ._api.losses import multiblank_loss, rnnt_loss, tdt_loss
-    from ._api.modules import MultiblankLoss, TDTLoss, TransducerLoss
+    from ._functions import (
+        Alignment,
+        RNNTLoss,
+        RNNTLossCompact,
+        align,
+        joint_rnnt_loss,
+        multiblank_loss,
+        rnnt_loss,
+        tdt_loss,
+    )
     from ._install.loader import SlowPathWarning, backend
+    from ._modules import MultiblankLoss, TDTLoss, TransducerJoint, TransducerLoss
 
 _HOMES = {
-    "Alignment": "_api.alignment",
-    "MultiblankLoss": "_api.modules",
-    "RNNTLoss": "_api.legacy",
-    "RNNTLossCompact": "_api.legacy",
-    "SlowPathWarning": "_install.loader",
-    "TDTLoss": "_api.modules",
-    "TransducerJoint": "_api.joint_module",
-    "TransducerLoss": "_api.modules",
-    "align": "_api.alignment",
-    "backend": "_install.loader",
-    "joint_rnnt_loss": "_api.joint",
-    "multiblank_loss": "_api.losses",
-    "rnnt_loss": "_api.losses",
-    "tdt_loss": "_api.losses",
+    name: module
+    for module, names in {
+        "_functions": "Alignment RNNTLoss RNNTLossCompact align joint_rnnt_loss multiblank_loss "
+        "rnnt_loss tdt_loss",
+        "_install.loader": "SlowPathWarning backend",
+        "_modules": "MultiblankLoss TDTLoss TransducerJoint TransducerLoss",
+    }.items()
+    for name in names.split()
 }
+
+# The modules that pickles from release 1.0.0 name. All that they held is exported here.
+for _moved in ("_joint.loss", "_legacy", "_loader", "_loss"):
+    sys.modules[f"{__name__}.{_moved}"] = sys.modules[__name__]
 
 __all__ = [
     "Alignment",

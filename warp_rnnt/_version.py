@@ -3,4 +3,4 @@
 __version__ = "1.2.0"
 
 # Equal to WRNNT_ABI_VERSION in csrc/abi/warp_rnnt.h.
-ABI_VERSION = 3
+ABI_VERSION = 4

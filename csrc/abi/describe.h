@@ -95,7 +95,7 @@ inline Plan plan_in(const wrnnt_problem& problem, Arrays& state) {
 
 inline Plan plan_of(const wrnnt_call& call) {
   Arrays state(call.state);
-  return plan_in(*call.problem, state);
+  return plan_in(call.problem, state);
 }
 
 // In each block, arrays with larger elements come first, so all stay aligned.
@@ -134,8 +134,10 @@ Batch<Real> batch_of(const wrnnt_call& call, Pass pass) {
   Arrays state(call.state);
   Arrays forward(pass == Pass::kForward ? call.scratch : nullptr);
   Arrays backward(pass == Pass::kBackward ? call.scratch : nullptr);
-  const Plan plan = plan_in(*call.problem, state);
-  return batch_in<Real>(plan, state, forward, backward);
+  const Plan plan = plan_in(call.problem, state);
+  Batch<Real> batch = batch_in<Real>(plan, state, forward, backward);
+  batch.saw_logits = call.saw_logits;
+  return batch;
 }
 
 }  // namespace wrnnt

@@ -15,7 +15,7 @@ namespace wrnnt {
 // Returns action(back end). An empty batch has no work.
 template <typename Action>
 int on_device(const wrnnt_call* call, Action action) {
-  if (call->problem->layout.utterances == 0) return WRNNT_OK;
+  if (call->problem.layout.utterances == 0) return WRNNT_OK;
   return call->device.gpu < 0 ? action(Cpu{call->device}) : action(Gpu{call->device});
 }
 
@@ -23,7 +23,7 @@ int on_device(const wrnnt_call* call, Action action) {
 template <typename Action>
 int with_dtype(const wrnnt_call* call, Action action) {
   return on_device(call, [&](auto device) -> int {
-    const int dtype = call->problem->scores.dtype;
+    const int dtype = call->problem.scores.dtype;
     return dtype == WRNNT_FLOAT16    ? action(device, Half())
            : dtype == WRNNT_BFLOAT16 ? action(device, BFloat())
            : dtype == WRNNT_FLOAT32  ? action(device, float())
@@ -35,10 +35,19 @@ int with_dtype(const wrnnt_call* call, Action action) {
 template <typename Action>
 int with_batch(const wrnnt_call* call, Pass pass, Action action) {
   return on_device(call, [&](auto device) -> int {
-    return call->problem->scores.dtype == WRNNT_FLOAT64
+    return call->problem.scores.dtype == WRNNT_FLOAT64
                ? action(device, double(), batch_of<double>(*call, pass))
                : action(device, float(), batch_of<float>(*call, pass));
   });
+}
+
+// Both passes end this way where the arcs' occupancies are wanted.
+template <typename Device, typename Real>
+int write_occupancies(Device device, const Batch<Real>& batch, const wrnnt_incoming& incoming,
+                      void* px, void* py) {
+  const wrnnt_layout& layout = batch.layout;
+  return run(device, Offset(layout.utterances) * layout.positions, 10LL * layout.frames,
+             WriteOccupancies<Real>{batch, incoming, px, py});
 }
 
 }  // namespace wrnnt

@@ -16,7 +16,6 @@ JointTile<Stored> tile_of(const wrnnt_call& call, const wrnnt_joint& joint,
 }  // namespace
 
 int wrnnt_select_reachable(const wrnnt_call* call, int* selected) {
-  if (!call->problem->options.windows) return WRNNT_BAD_PROBLEM;
   return with_batch(call, Pass::kForward, [&](auto device, auto real, const auto& batch) {
     return run(device, batch.cells, 15, SelectReachable<decltype(real)>{batch, selected});
   });

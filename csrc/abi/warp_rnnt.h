@@ -1,25 +1,26 @@
-// The C ABI of the losses. It is private to the package: warp_rnnt/_backends/ mirrors its structs,
-// and both sides check WRNNT_ABI_VERSION.
+// The C ABI of the losses. It is private to the package: warp_rnnt/_abi.py mirrors its structs, and
+// both sides check WRNNT_ABI_VERSION.
 //
 // The library never allocates, synchronises, prints or exits. Calls return 0, or a status for
 // wrnnt_status_text. Arrays are contiguous. A "Real" is a double for float64 scores, else a float.
 //
-// Every loss is wrnnt_measure and wrnnt_prepare, and then three stages:
-//
-//   source   1. scores to arcs     2. sum paths   3. gradient
-//   ROWS     wrnnt_rows_to_arcs    wrnnt_sweep    wrnnt_rows_gradient
-//   SUMS     wrnnt_sums_to_arcs    wrnnt_sweep    wrnnt_sums_gradient
-//   ARCS     wrnnt_copy_arcs       wrnnt_sweep    wrnnt_occupancies
-//
-// An alignment has wrnnt_best_path in place of stages 2 and 3.
+// Every loss is wrnnt_measure, wrnnt_forward and wrnnt_backward. The forward pass checks the
+// indices, turns scores into arcs (stage 1) and sums the paths (stage 2). The backward pass is
+// stage 3.
 #ifndef WARP_RNNT_H_
 #define WARP_RNNT_H_
 
-#define WRNNT_ABI_VERSION 3
+#define WRNNT_ABI_VERSION 4
 #define WRNNT_MAX_JUMPS 64
 
 // Other statuses are the launcher's and the GPU driver's.
-enum { WRNNT_OK = 0, WRNNT_BAD_PROBLEM = -1, WRNNT_TOO_LARGE = -2, WRNNT_CANCELLED = -3 };
+enum {
+  WRNNT_OK = 0,
+  WRNNT_BAD_PROBLEM = -1,
+  WRNNT_TOO_LARGE = -2,
+  WRNNT_CANCELLED = -3,
+  WRNNT_BAD_INDICES = -4
+};
 
 // ---- What is to be computed. These structs hold no address, so a caller may keep them. ----
 
@@ -52,7 +53,8 @@ enum {
 enum { WRNNT_FLOAT16, WRNNT_BFLOAT16, WRNNT_FLOAT32, WRNNT_FLOAT64 };
 
 enum {
-  WRNNT_LOG_PROBS,    // the scores are used as they are
+  WRNNT_LOG_WEIGHTS,  // the scores are used as they are
+  WRNNT_LOG_PROBS,    // likewise, but a cell whose two arcs clearly add up to over 1 is an error
   WRNNT_LOG_SOFTMAX,  // the scores are logits
   WRNNT_HAT,          // the blank has a sigmoid, and the labels share the rest by a softmax
 };
@@ -75,7 +77,7 @@ enum {
 };
 
 // TDT and MULTIBLANK need ROWS and no REGIONS. MULTIBLANK needs LOG_SOFTMAX. TDT's durations are
-// log-probabilities if the tokens are, and else logits.
+// logits if the tokens are.
 typedef struct wrnnt_topology {
   int kind;
   int jumps;                       // TDT's durations, or the big blanks; else 0
@@ -85,16 +87,20 @@ typedef struct wrnnt_topology {
 
 enum { WRNNT_COSTS, WRNNT_GRADIENT, WRNNT_BEST_PATH };
 
+// Up to `goal`, these are the options that warp_rnnt/_options.py marks as native, in its order.
 typedef struct wrnnt_options {
   double fastemit_lambda;
   double delay_penalty;
-  double sigma;       // TDT and MULTIBLANK: taken from every arc's log-weight
-  double clamp;       // limit on each token's gradient, before the incoming one; 0 for none
-  double negligible;  // share of a step's occupancy whose gradient may be left out
-  int goal;           // GRADIENT gives costs and occupancies too
+  double sigma;  // TDT and MULTIBLANK: taken from every arc's log-weight
+  double clamp;  // limit on each token's gradient, before the incoming one; 0 for none
+  int average_frames;
   int zero_infinity;
+  int check;              // bad indices on the host end the call with WRNNT_BAD_INDICES
   int allow_blank_label;  // a label may equal a blank; their gradients then add
-  int windows;            // wrnnt_indices has windows; not with REGIONS
+
+  int goal;           // GRADIENT gives costs and occupancies too
+  int windows;        // wrnnt_indices has windows; not with REGIONS
+  double negligible;  // share of a step's occupancy whose gradient may be left out
 } wrnnt_options;
 
 typedef struct wrnnt_problem {
@@ -108,10 +114,10 @@ typedef struct wrnnt_problem {
 // layout's utterances, frames, positions, cells and labels, and in the vocabulary. So a tracer can
 // find its formula from a few small problems.
 typedef struct wrnnt_sizes {
-  long long state;             // lasts from wrnnt_prepare to the gradient, and may be moved
-  long long plan;              // the start of the state: all that wrnnt_prepare writes
-  long long forward_scratch;   // lasts from stage 1 to stage 2
-  long long backward_scratch;  // for stage 3; often 0
+  long long state;             // lasts through both passes, and may be moved
+  long long plan;              // the start of the state: checked copies of the indices
+  long long forward_scratch;   // lasts through the forward pass
+  long long backward_scratch;  // often 0
 } wrnnt_sizes;
 
 // ---- Where it is computed, and on what. ----
@@ -124,10 +130,18 @@ typedef struct wrnnt_device {
 } wrnnt_device;
 
 typedef struct wrnnt_call {
-  const wrnnt_problem* problem;
+  wrnnt_problem problem;
   wrnnt_device device;
   void* state;    // 16-byte aligned
   void* scratch;  // likewise: the forward or the backward one
+  // The rest is for the forward pass. It is host memory, pinned for a GPU, and each may be null.
+  int* saw_logits;  // set to 1 if LOG_PROBS meets that error, which makes the utterance's cost NaN
+  // GPU: whether each utterance's indices are bad. Each is written once, so the host may watch
+  // them.
+  int* faults;
+  // GPU: room for the plan, if the indices are on the host. It is in use until `faults` are
+  // written.
+  void* host_plan;
 } wrnnt_call;
 
 typedef struct wrnnt_integers {
@@ -154,6 +168,7 @@ typedef struct wrnnt_rows {
   int first;
   int count;
   int columns;  // any past the vocabulary and the durations must be -inf
+  int spare;    // how many of the last rows have no cell. Their gradient is 0.
 } wrnnt_rows;
 
 // The gradient of each utterance's cost: a Real every `stride` elements.
@@ -173,13 +188,38 @@ typedef struct wrnnt_sums {
   int lm_dtype;          // has the same Real as am's
 } wrnnt_sums;
 
+// Log-weights of the label arcs, (utterances, positions - 1, frames + 1 if REGULAR or else frames),
+// and of the blank arcs, (utterances, positions, frames).
+typedef struct wrnnt_arcs {
+  const void* px;
+  const void* py;
+} wrnnt_arcs;
+
 // The best path. The first three are shaped like the labels, which must have rows.
 typedef struct wrnnt_path {
   long long* frames;     // the frame that emits each label; -1 in padding and without a path
   long long* durations;  // the frames that each label advances; -1 likewise
   void* log_probs;       // Reals: each label's own; 0 in padding, -inf without a path
   void* scores;          // a Real for each utterance. If it is NaN, so are its log_probs.
+  // Paths whose weights differ by less than this share tie. Then, cell by cell from the start, a
+  // label arc goes before a blank arc, and a shorter duration before a longer one.
+  double tie;
 } wrnnt_path;
+
+typedef struct wrnnt_results {
+  void* costs;  // a Real for each utterance: minus the log of its paths' total weight
+  void* px;     // REGIONS: if not null, these two take each arc's occupancy as Reals
+  void* py;
+  wrnnt_path path;  // BEST_PATH fills this instead
+} wrnnt_results;
+
+// Every element of a gradient is written. Each is shaped like its input, in the same dtype.
+typedef struct wrnnt_gradients {
+  wrnnt_incoming incoming;
+  void* first;    // of the rows, which it may overwrite; of am; or of px. 16-byte aligned.
+  void* second;   // of the durations, if they are apart; of lm; or of py
+  void* unigram;  // each utterance's part, as (utterances, vocabulary) Reals; or null
+} wrnnt_gradients;
 
 enum {
   WRNNT_TANH,
@@ -200,6 +240,7 @@ typedef struct wrnnt_joint {
   double keep_scale;
   int drop_below;  // from 1 to 65,536: a unit is dropped if its 16 random bits are below this
   int activation;
+  int tanh_from;     // columns from this one on use tanh instead; a multiple of 8
   int width;         // a multiple of 8
   int states_dtype;  // of encoder and predictor: that of the scores, or of a Real
 } wrnnt_joint;
@@ -214,6 +255,7 @@ typedef struct wrnnt_hidden {
   int count;
   int columns;  // a multiple of 8. Any past the width hold ones, for the bias's gradient.
   int is_only;  // whether its pass has no other tile
+  int spare;    // further rows that have no cell, and get units of 0
 } wrnnt_hidden;
 
 // Fills a (rows, columns) target from the top of a source, from `first_column` on.
@@ -245,50 +287,28 @@ WRNNT_API const char* wrnnt_status_text(int status);
 // calls take only problems that passed.
 WRNNT_API int wrnnt_measure(const wrnnt_problem* problem, wrnnt_sizes* sizes);
 
-// Checks the indices, and copies what later calls need of them into the plan. Unless it is null,
-// faults[n] says whether utterance n's are bad, which makes its cost NaN. Without REGIONS each is
-// written once, so a host may watch for it in pinned memory. A plan that was made on the CPU may be
-// copied to the start of a GPU's state.
-WRNNT_API int wrnnt_prepare(const wrnnt_call* call, const wrnnt_indices* indices, int* faults);
+// `scores` is a wrnnt_rows, wrnnt_sums or wrnnt_arcs, by the problem's source. Bad indices make an
+// utterance's cost NaN. Rows may come a tile at a time, since each part runs only if it is not
+// null: `indices` go with the first call, and `results` with the last. A cell that is in no tile
+// must be padding, or left out by wrnnt_select_reachable.
+WRNNT_API int wrnnt_forward(const wrnnt_call* call, const wrnnt_indices* indices,
+                            const void* scores, const wrnnt_results* results);
 
-// Stage 1. Every cell must be in some tile; with REGIONS, all in one. px and py hold the label
-// arcs, (utterances, positions - 1, frames + 1 if REGULAR or else frames), and the blank arcs,
-// (utterances, positions, frames).
-WRNNT_API int wrnnt_rows_to_arcs(const wrnnt_call* call, const wrnnt_rows* rows);
-WRNNT_API int wrnnt_sums_to_arcs(const wrnnt_call* call, const wrnnt_sums* sums);
-WRNNT_API int wrnnt_copy_arcs(const wrnnt_call* call, const void* px, const void* py);
+// Of the scores' arrays, only rows of logits are read again. They too may come a tile at a time.
+// Given arcs get the gradient of the paths' log-weight, which is minus that of the cost.
+WRNNT_API int wrnnt_backward(const wrnnt_call* call, const void* scores,
+                             const wrnnt_gradients* gradients);
 
-// Stage 2. `costs` takes a Real for each utterance: minus the log of its paths' total weight.
-WRNNT_API int wrnnt_sweep(const wrnnt_call* call, void* costs);
-// Paths within 2^-17 of each other in log-weight (2^-40 in float64) tie. Then, cell by cell from
-// the start, a label arc goes before a blank arc, and a shorter duration before a longer one.
-WRNNT_API int wrnnt_best_path(const wrnnt_call* call, const wrnnt_path* path);
+// For the slow path, on the CPU only. Fills (5, count) `places` with each listed cell's utterance;
+// its frame and its position, counted through the padded batch; the index of its label, or -1; and
+// its index in the COMPACT layout.
+WRNNT_API int wrnnt_locate(const wrnnt_call* call, const wrnnt_rows* rows, int* places);
 
-// wrnnt_prepare, wrnnt_rows_to_arcs on all rows, and wrnnt_sweep.
-WRNNT_API int wrnnt_rows_forward(const wrnnt_call* call, const wrnnt_indices* indices,
-                                 const wrnnt_rows* rows, int* faults, void* costs);
+// ---- The fused joint. Selections write 0 or 1 for each cell. ----
 
-// Stage 3 writes every element. `gradient` is shaped like the scores, is 16-byte aligned, and may
-// be the scores themselves. `durations_gradient` is null if `rows->durations` is; the scores of
-// durations are never read here.
-WRNNT_API int wrnnt_rows_gradient(const wrnnt_call* call, const wrnnt_rows* rows,
-                                  const wrnnt_incoming* incoming, void* gradient,
-                                  void* durations_gradient);
-// Reads none of the arrays of `sums`. `unigram_gradient` is (utterances, vocabulary) Reals, or
-// null.
-WRNNT_API int wrnnt_sums_gradient(const wrnnt_call* call, const wrnnt_sums* sums,
-                                  const wrnnt_incoming* incoming, void* am_gradient,
-                                  void* lm_gradient, void* unigram_gradient);
-// For any source with REGIONS: each arc's occupancy, as Reals. If `incoming` is not null, they are
-// multiplied by it, and written in the scores' dtype.
-WRNNT_API int wrnnt_occupancies(const wrnnt_call* call, const wrnnt_incoming* incoming, void* px,
-                                void* py);
-
-// ---- The fused joint. Selections write 0 or 1 for each cell, and always 0 for padding. ----
-
-// In stage 1, with windows: the cells that a path can reach. The others need be in no tile.
+// Before any tile: the live cells that a path can reach within the windows, if there are any.
 WRNNT_API int wrnnt_select_reachable(const wrnnt_call* call, int* selected);
-// After the sweep: the cells whose gradient is not negligible.
+// After the forward pass: the cells whose gradient is not negligible.
 WRNNT_API int wrnnt_select_occupied(const wrnnt_call* call, int* selected);
 // Lists the selected cells, given their ranks as in wrnnt_hidden.
 WRNNT_API int wrnnt_list_selected(const wrnnt_call* call, const int* ranks, int* cells);

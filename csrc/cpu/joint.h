@@ -9,7 +9,7 @@ namespace wrnnt {
 template <typename State, typename Tile>
 int write_hidden_rows(Cpu cpu, const Tile& shared) {
   const Offset cost = 2LL * shared.joint.width;
-  return parallel_for(cpu, shared.hidden.count, cost, [&](Offset begin, Offset end) {
+  return parallel_for(cpu, shared.rows(), cost, [&](Offset begin, Offset end) {
     const Tile tile = shared;
     for (Offset index = begin; index < end; ++index) {
       const HiddenRow row = tile.template hidden_row<State>(int(index));

@@ -37,7 +37,7 @@ struct Jump {
   int column;  // of its score
 };
 
-// All that is known before any score is read. Its arrays are copies, checked by wrnnt_prepare. The
+// All that is known before any score is read. Its arrays are copies, which were checked. The
 // stages trust only these, so bad input, or input that changes later, touches no stray memory.
 struct Plan {
   wrnnt_options options;
@@ -76,12 +76,14 @@ struct Batch : Plan {
   Real* centred;
   SumGradient<Real>* sum_gradients;
   Occupancy<Real>* arc_gradients;
+
+  int* saw_logits;
 };
 
 WRNNT_INLINE bool is_compact(const Plan& plan) { return plan.layout.kind == WRNNT_COMPACT; }
 WRNNT_INLINE bool has_regions(const Plan& plan) { return plan.layout.kind == WRNNT_REGIONS; }
 WRNNT_INLINE bool from_logits(const Plan& plan) {
-  return plan.scores.normalization != WRNNT_LOG_PROBS;
+  return plan.scores.normalization >= WRNNT_LOG_SOFTMAX;
 }
 WRNNT_INLINE bool is_hat(const Plan& plan) { return plan.scores.normalization == WRNNT_HAT; }
 WRNNT_INLINE bool label_takes_frame(const Plan& plan) {
@@ -118,12 +120,13 @@ WRNNT_INLINE Real record_total(const Plan& plan, int n, Weight<Real> paths, bool
   const double misfit = clamped(cost - steps(utterance.lattice) * idle, 0.0, 1.0);
   utterance.total = {1.0 / paths.mantissa, paths.exponent,
                      float(plan.options.negligible * misfit / utterance.lattice.width)};
-  return Real(cost);
+  return plan.options.average_frames ? Real(cost) / Real(utterance.frames) : Real(cost);
 }
 
 template <typename Real>
-WRNNT_INLINE Real incoming_for(const wrnnt_incoming& incoming, int n) {
-  return static_cast<const Real*>(incoming.data)[n * incoming.stride];
+WRNNT_INLINE Real incoming_for(const Plan& plan, const wrnnt_incoming& incoming, int n) {
+  const Real value = static_cast<const Real*>(incoming.data)[n * incoming.stride];
+  return plan.options.average_frames ? value / Real(plan.utterances[n].frames) : value;
 }
 
 }  // namespace wrnnt

@@ -6,19 +6,17 @@
 
 namespace wrnnt {
 
-// Whether `weight` is as good as `best`. Equal paths can round differently on each back end, so
-// the test is loose enough for them to tie on all.
-template <typename Real>
-WRNNT_INLINE bool ties(Real weight, Real best) {
-  return weight >= best - best * power_of_two<Real>(sizeof(Real) == 4 ? -17 : -40);
-}
-
 // An item is an utterance. Lane u % kSize writes all that concerns label u.
 template <typename Real>
 struct TraceBestPath {
   enum { kTeam = kWarp };
   Batch<Real> batch;
   wrnnt_path path;
+
+  // Whether `weight` is as good as `best`. Equal paths can round differently on each device.
+  WRNNT_INLINE bool ties(Real weight, Real best) const {
+    return weight >= best - best * Real(path.tie);
+  }
 
   // The lanes look at the next frames together, so a run of blanks costs one wait for memory.
   template <typename Team>

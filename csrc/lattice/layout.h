@@ -69,6 +69,7 @@ WRNNT_INLINE Cell locate(const Plan& plan, int index) {
 }
 
 WRNNT_INLINE Cell locate(const Plan& plan, const wrnnt_rows& rows, int row) {
+  if (row >= rows.count - rows.spare) return Cell{};
   return locate(plan, rows.cells ? rows.cells[row] : rows.first + row);
 }
 

@@ -99,6 +99,30 @@ struct CopyWindows {
   }
 };
 
+// An item is four words of a plan that the host has made, in memory that the GPU can read.
+struct CopyPlan {
+  enum { kTeam = kOneThread };
+  const Packet<int>* source;
+  Packet<int>* target;
+
+  template <typename Team>
+  WRNNT_INLINE void operator()(Offset item, Team) const {
+    target[item] = source[item];
+  }
+};
+
+// An item is an utterance of a finished plan.
+struct ReportFaults {
+  enum { kTeam = kOneThread };
+  const Utterance* utterances;
+  int* faults;
+
+  template <typename Team>
+  WRNNT_INLINE void operator()(Offset item, Team) const {
+    faults[item] = utterances[item].invalid;
+  }
+};
+
 // An item is a jump. Multi-blank's first two are its label and its ordinary blank.
 struct CopyJumps {
   enum { kTeam = kOneThread };

@@ -76,7 +76,6 @@ struct LayOutRegions {
   enum { kTeam = kOneThread };
   Plan plan;
   wrnnt_integers boundary;
-  int* faults;
 
   template <typename Team>
   WRNNT_INLINE void operator()(Offset item, Team) const {
@@ -89,7 +88,7 @@ struct LayOutRegions {
     lattice.rows = utterance.frames + (ring && !label_takes_frame(plan) ? utterance.labels : 0);
     lattice.width = ring ? plan.width : utterance.labels + 1;
     lattice.end_column = utterance.labels % lattice.width;
-    record(plan, n, utterance, false, faults);
+    record(plan, n, utterance, false, nullptr);
   }
 };
 
@@ -99,7 +98,6 @@ struct CopyLabelsAndBands {
   Plan plan;
   wrnnt_integers labels;
   wrnnt_integers ranges;
-  int* faults;
   Offset span;
 
   template <typename Team>
@@ -112,9 +110,7 @@ struct CopyLabelsAndBands {
       bad |= !continues_band(plan, ranges, cell, i < plan.width);
       copy_band_start(plan, ranges, cell, plan.band_starts);
     }
-    if (!bad) return;
-    raise_flag(utterance.invalid);
-    if (faults) raise_flag(faults[n]);
+    if (bad) raise_flag(utterance.invalid);
   }
 };
 

@@ -80,6 +80,12 @@ struct JointTile {
 
   WRNNT_INLINE int octets() const { return joint.width / kOctet; }
 
+  WRNNT_INLINE int rows() const { return hidden.count + hidden.spare; }
+
+  WRNNT_INLINE int activation_of(int octet) const {
+    return octet * kOctet < joint.tanh_from ? joint.activation : int(WRNNT_TANH);
+  }
+
   // Eight columns of a row, in an array as wide as the joint. Unsigned factors are cheaper.
   template <typename T>
   WRNNT_INLINE Octet<T>& octet_at(const void* array, unsigned row, int octet) const {
@@ -114,7 +120,7 @@ struct JointTile {
   // `State` is the type of the encoder's and the predictor's elements.
   template <typename State>
   WRNNT_INLINE HiddenRow hidden_row(int row) const {
-    const Cell cell = locate(plan, cell_of(row));
+    const Cell cell = row < hidden.count ? locate(plan, cell_of(row)) : Cell{};
     const int n = cell.utterance;
     void* units = units_of(row);
     if (!cell.live) return {nullptr, nullptr, units, 0};
@@ -133,7 +139,7 @@ struct JointTile {
     const Octet<State> encoder = static_cast<const Octet<State>*>(row.encoder)[octet];
     const Octet<State> predictor = static_cast<const Octet<State>*>(row.predictor)[octet];
     Octet<Real> units = widen(encoder) + widen(predictor);
-    activate<Stored>(joint.activation, units);
+    activate<Stored>(activation_of(octet), units);
     drop(joint, keep_scale, row.dropout_key, octet, units);
     out = narrow_all<Stored>(units);
   }
@@ -201,7 +207,7 @@ struct JointTile {
                                           unsigned dropout_key, int octet) const {
     Octet<Real> gradient = widen(incoming);
     drop(joint, keep_scale, dropout_key, octet, gradient);
-    apply_slope(joint.activation, input, gradient);
+    apply_slope(activation_of(octet), input, gradient);
     return gradient;
   }
 

@@ -137,7 +137,7 @@ struct WriteOccupancies {
     const Utterance& utterance = batch.utterances[n];
     const int position = u - utterance.begin_position;
     const int dtype = incoming.data ? batch.scores.dtype : int(kRealDtype);
-    const Real scale = incoming.data ? incoming_for<Real>(incoming, n) : 1;
+    const Real scale = incoming.data ? incoming_for<Real>(batch, incoming, n) : 1;
     const Real nan = not_a_number<Real>();
     const bool regular = !label_takes_frame(batch);
     for (int t = team.lane; t < frames + regular; t += Team::kSize) {

@@ -31,6 +31,16 @@ WRNNT_INLINE bool in_window(const Plan& plan, const Cell& cell) {
   return window.first <= cell.frame && cell.frame <= window.last;
 }
 
+// Whether two scores cannot be log-probabilities of one softmax. Even one that was computed in
+// bfloat16 stays below the limit. Infinite scores are an overflow, which GradScaler must get to
+// see.
+template <typename Real>
+WRNNT_INLINE bool are_logits(ArcScores<Real> scores) {
+  if (!(scores.blank < infinity<Real>() && scores.label < infinity<Real>())) return false;
+  const auto probability = [](Real x) { return exponential(float(lesser(x, Real(1)))); };
+  return probability(scores.blank) + probability(scores.label) > 1.25f;
+}
+
 // Stage 1 for a live cell. `sum` is {0, 0} for log-probabilities, and leaves out HAT's blank.
 template <bool kHat, typename Real>
 WRNNT_INLINE void cell_to_arcs(const Batch<Real>& batch, const Cell& cell, int label_column,
@@ -40,8 +50,13 @@ WRNNT_INLINE void cell_to_arcs(const Batch<Real>& batch, const Cell& cell, int l
   // An arc's weight is its scale times exp(its logarithm).
   double blank = scores.blank - offset, label = scores.label - offset;
   double blank_scale = 1 / (1.0 + sum.rest), label_scale = blank_scale;
-  const bool finite_sum = blank_scale > 0 && offset < infinity<double>();
+  bool sound = blank_scale > 0 && offset < infinity<double>();
+  if (batch.scores.normalization == WRNNT_LOG_PROBS && are_logits(scores)) {
+    sound = false;
+    if (batch.saw_logits) raise_flag(*batch.saw_logits);
+  }
   if (kHat) {
+    sound = sound && scores.blank < infinity<Real>();
     // sigmoid(x) = exp(min(x, 0)) / (1 + exp(-|x|))
     blank = lesser(Real(0), scores.blank);
     blank_scale = 1 / (1.0 + exponential(lesser(scores.blank, -scores.blank)));
@@ -55,7 +70,7 @@ WRNNT_INLINE void cell_to_arcs(const Batch<Real>& batch, const Cell& cell, int l
   if (batch.windows && label_column != kNoLabel && !in_window(batch, cell)) {
     label = -infinity<double>();
   }
-  if (!(fits(blank) && fits(label) && finite_sum)) raise_flag(utterance.invalid);
+  if (!(fits(blank) && fits(label) && sound)) raise_flag(utterance.invalid);
   Arcs<Real>& arcs =
       has_regions(batch) ? batch.region_arcs[cell.index] : batch.arcs[slot_of(batch, cell)];
   arcs = {from_log<Real>(blank, blank_scale), from_log<Real>(label, label_scale)};
@@ -149,7 +164,7 @@ WRNNT_INLINE CellGradient<Real> cell_gradient(const Batch<Real>& batch,
   result.occupancy = arcs;
   result.has_arcs = true;
   result.row.limit = gradient_limit<Real>(batch);
-  result.row.incoming = incoming_for<Real>(incoming, cell.utterance);
+  result.row.incoming = incoming_for<Real>(batch, incoming, cell.utterance);
   if (from_logits(batch)) {
     result.rest = sum.rest;
     result.row.maximum = offset_for(sum.maximum);
@@ -168,9 +183,7 @@ WRNNT_INLINE ArcScores<Real> arc_gradients(const Plan& plan, const CellGradient<
   if (is_hat(plan)) {
     // The sigmoid is a softmax of the blank's logit and 0.
     const RowSum<Real> pair = joined<Real>({scores.blank, 0}, {0, 0});
-    gradients.blank = scores.blank == infinity<Real>()
-                          ? 0
-                          : logit_gradient(pair, scores.blank, arcs.blank, arcs.label);
+    gradients.blank = logit_gradient(pair, scores.blank, arcs.blank, arcs.label);
     gradients.label = logit_gradient(sum, scores.label, arcs.label, Real(0));
   } else if (from_logits(plan)) {
     gradients = {logit_gradient(sum, scores.blank, arcs.blank, arcs.label),

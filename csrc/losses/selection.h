@@ -1,4 +1,4 @@
-// Chooses the cells that the fused joint makes logits for.
+// Chooses the cells that the fused joint and the slow path work on.
 #pragma once
 
 #include "lattice/jumps.h"
@@ -17,7 +17,7 @@ struct SelectReachable {
   WRNNT_INLINE void operator()(Offset item, Team) const {
     const Cell cell = locate(batch, int(item));
     selected[item] = cell.live;
-    if (!cell.live) return;
+    if (!cell.live || !batch.windows) return;
     const Utterance& utterance = batch.utterances[cell.utterance];
     const Window* next = batch.windows + utterance.first_label + cell.position;
     const bool early = cell.position > 0 && cell.frame < next[-1].first;
@@ -41,8 +41,10 @@ struct SelectOccupied {
   WRNNT_INLINE void operator()(Offset item, Team) const {
     const Cell cell = locate(batch, int(item));
     const int n = cell.utterance;
-    selected[item] = cell.live && (gradient_is_nan(batch.utterances[n]) ||
-                                   !is_negligible(batch, n, score_occupancy(batch, cell)));
+    // Bad lengths leave no cell live, so all of that utterance's cells carry its NaN.
+    selected[item] = gradient_is_nan(batch.utterances[n])
+                         ? cell.live || batch.utterances[n].frames == 0
+                         : cell.live && !is_negligible(batch, n, score_occupancy(batch, cell));
   }
 };
 

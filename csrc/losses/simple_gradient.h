@@ -132,7 +132,7 @@ struct GradientTile {
     at = at * grid.batch.scores.vocabulary + first;
     const bool summed = grid.has_gradient(row);
     const bool padding = row.place < 0 && grid.utterance(n).frames > 0;
-    const Real scale = summed    ? incoming_for<Real>(grid.incoming, n)
+    const Real scale = summed    ? incoming_for<Real>(grid.batch, grid.incoming, n)
                        : padding ? 0
                                  : not_a_number<Real>();
     for (int i = lane; i < columns; i += lanes) {

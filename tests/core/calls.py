@@ -118,7 +118,11 @@ NONE, TILES = {"reduction": "none"}, {"memory_budget": 4000}
 
 PLAIN = [
     Call("logits", SCORES, plain),
-    Call("log_probs", SCORES, lambda *x, **o: warp_rnnt.rnnt_loss(*x, average_frames=True, **o)),
+    Call(
+        "log_probs",
+        SCORES,
+        lambda *x, **o: warp_rnnt.rnnt_loss(*x, average_frames=True, from_logits=False, **o),
+    ),
     Call(
         "compact",
         "rows flat_labels frames_lengths labels_lengths",
@@ -159,7 +163,7 @@ PRUNED = [
 OTHERS = [
     Call("torchaudio", SCORES, lambda *x: torchaudio.rnnt_loss(*x, clamp=0.1, **NONE)),
     Call("_C", SCORES, lambda *x: warp_rnnt._C.rnnt_loss(*x), False),
-    Call("align", SCORES, lambda *x: warp_rnnt.align(*x), False),
+    Call("align", SCORES, lambda *x: warp_rnnt.align(*x, from_logits=False), False),
     Call(
         "align_tdt",
         SCORES,

@@ -185,10 +185,9 @@ def test_a_device_that_is_not_current(device):
 
 @on("gpu")
 def test_the_portable_path_on_a_gpu(device, monkeypatch):
-    from warp_rnnt._backends import BY_DEVICE
-    from warp_rnnt._backends.portable import PortableBackend
+    from warp_rnnt._library import LIBRARIES
 
-    monkeypatch.setitem(BY_DEVICE, device, PortableBackend())
+    monkeypatch.setitem(LIBRARIES, device, None)
     verify(random_batch(SIZES, 6), device, from_logits=True)
     verify(random_batch(SIZES, 6, dtype=torch.float16, from_logits=False), device, compact=True)
 
@@ -204,6 +203,7 @@ def test_only_the_check_synchronises_and_at_most_once(device, compact, lengths_o
     batch = (batch.compact() if compact else batch).to(device)
     lengths = [tensor.long().to(lengths_on) for tensor in batch[2:]]
     options = {"compact": compact, "check": check, "reduction": "mean", "average_frames": True}
+    batch = batch._replace(scores=batch.scores.log_softmax(-1))
     with on_synchronising("warn"), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         loss = warp_rnnt.rnnt_loss(batch.scores.requires_grad_(), batch.labels, *lengths, **options)

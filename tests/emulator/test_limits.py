@@ -7,9 +7,8 @@ import pytest
 import torch
 from losses import kinds
 
-from warp_rnnt import _backends
-from warp_rnnt._backends.native import NativeBackend
 from warp_rnnt._install import installed
+from warp_rnnt._library import LIBRARIES, Library
 
 from . import build, stand_in
 
@@ -32,7 +31,7 @@ def jetson_nano(kernels, tmp_path, monkeypatch):
     driver.emulator_limit_threads(256)
     assert stand_in.bind(library, "cuda", path) == (0, "")
     assert stand_in.load(library, 2, stand_in.PTX) == (0, "")
-    monkeypatch.setitem(_backends.BY_DEVICE, CPU, NativeBackend(library, gpu=2))
+    monkeypatch.setitem(LIBRARIES, CPU, Library(library, CPU, gpu=2))
     return driver
 
 

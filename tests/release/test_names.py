@@ -9,6 +9,9 @@ from . import surface
 from .calls import find
 from .pins import pinned, rows
 
+# Each has its upgrade step in the changelog.
+CHANGED_DEFAULTS = {("from_logits", "False"): "None"}
+
 
 def private_paths(value):
     """The private modules of ours that a pickle of `value` names."""
@@ -30,6 +33,7 @@ def test_a_name_keeps_its_signature(row):
     defaults = {name: default for name, _, default in after}
     for name, _, default in before:
         assert name in defaults
+        default = CHANGED_DEFAULTS.get((name, default), default)
         assert default in (None, defaults.pop(name)), f"the default of {name} changed"
     assert None not in defaults.values(), "a new parameter needs a default"
 

@@ -25,8 +25,15 @@ def assert_same(now, before):
             assert abs(one - other) <= limit
 
 
-def assert_replays(function, row, device):
-    now = run(function, row["arguments"], row["keywords"], device)
+def upgraded(row, keywords):
+    """With the changelog's step for 1.2.0: these calls' scores are not log-probabilities."""
+    checks = row["name"] in ("warp_rnnt.rnnt_loss", "warp_rnnt.TransducerLoss")
+    earlier = row["folder"].name in ("1.0.0", "1.1.0")
+    return {"from_logits": False, **keywords} if checks and earlier else keywords
+
+
+def assert_replays(function, row, device, keywords=None):
+    now = run(function, row["arguments"], keywords or row["keywords"], device)
     assert_same(now["result"], row["result"])
     assert_same(now["gradients"], row["gradients"])
 
@@ -38,7 +45,7 @@ def load(row):
 
 @pinned("calls")
 def test_a_call_gives_the_same_result(row, device):
-    assert_replays(find(row["name"]), row, device)
+    assert_replays(find(row["name"]), row, device, upgraded(row, row["keywords"]))
 
 
 @pinned("modules")
@@ -49,7 +56,7 @@ def test_an_old_pickled_module_is_whole(row, device):
     assert_replays(module, row, device)
 
     arguments, keywords = row["init"]
-    fresh = type(module)(*arguments, **keywords).eval()
+    fresh = type(module)(*arguments, **upgraded(row, keywords)).eval()
     assert repr(module) == repr(fresh)
     for name, value in vars(fresh).items():
         assert name.startswith("_") or getattr(module, name) == value, name
@@ -58,7 +65,7 @@ def test_an_old_pickled_module_is_whole(row, device):
 @pinned("modules")
 def test_an_old_state_dict_loads(row, device):
     arguments, keywords = row["init"]
-    module = find(row["name"])(*arguments, **keywords).eval()
+    module = find(row["name"])(*arguments, **upgraded(row, keywords)).eval()
     module.load_state_dict(load(row)["state_dict"], strict=True)
     assert {name: getattr(module, name) for name in row["attributes"]} == row["attributes"]
     assert_replays(module.to(device), row, device)

@@ -13,15 +13,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._backends.memory import is_capturing
-from .._backends.problem import Indices, real_dtype
-from .._core.arguments import as_finite, as_indices, as_integer, as_topology
-from .._core.faults import find_fault
-from .._core.operation import Operation
-from .._core.options import Options
-from .._core.regions import check_axes, region_indices
-from .._core.tracing import is_compiling
-from .._losses import pruned, simple
+from .. import _pruned
+from .._custom_ops import is_compiling
+from .._faults import find_fault
+from .._operation import Operation
+from .._options import Options, as_integer, as_topology, make_options
+from .._problem import Indices, real_dtype, sum_scale
+from .._shapes import check_axes, region_indices
+from .._tensors import as_indices, float64_device, is_capturing
 
 Arcs = Tuple[Tensor, Tensor]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -33,10 +32,8 @@ def _public(function: Function) -> Function:
 
 
 def _check(loss: Operation, inputs: Sequence[Any], indices: Indices, options: Options) -> None:
-    problem = loss.problem(inputs, indices, options, loss.Settings(), False)
-    fault = (
-        None if is_capturing(inputs[0].device) else find_fault(problem, indices, options.named())
-    )
+    problem = loss.describe(inputs, indices, options, False)
+    fault = None if is_capturing(inputs[0].device) else find_fault(problem, indices)
     if fault is not None:
         raise ValueError(fault)
 
@@ -129,7 +126,7 @@ def _sum_log_probs(lm: Tensor, am: Tensor, lattice: _Lattice) -> Tensor:
         lm, am = (x - x.detach().max(2, keepdim=True)[0].clamp(min=limits.min) for x in (lm, am))
     am = am.transpose(1, 2)
     divisors = (lm.exp() @ am.exp()).clamp(min=limits.tiny).log()
-    symbols, blank = lattice.symbols[:, :, None], lattice.blank
+    symbols, blank = lattice.symbols.to(am.device)[:, :, None], lattice.blank
     labels = lm.gather(2, symbols) + am.gather(1, symbols.expand(-1, -1, am.shape[2]))
     return torch.stack([labels, lm[:, :, blank, None] + am[:, None, blank]]) - divisors
 
@@ -167,28 +164,27 @@ def get_rnnt_logprobs_smoothed(
     rnnt_type: str = "regular",
 ) -> Arcs:
     """The arcs' log-probabilities (px, py) that rnnt_loss_smoothed sums over."""
-    scales = simple.Scales(
-        as_finite("lm_only_scale", lm_only_scale), as_finite("am_only_scale", am_only_scale)
-    )
-    simple.check_pair(lm, am)
+    scales = make_options(lm_only_scale=lm_only_scale, am_only_scale=am_only_scale)
+    _pruned.check_pair(lm, am)
     indices = region_indices(symbols, boundary)
-    lattice = _Lattice(simple.SIMPLE, (am, lm, None), indices, termination_symbol, rnnt_type)
+    lattice = _Lattice(_pruned.SUMS_LOSS, (am, lm, None), indices, termination_symbol, rnnt_type)
     dtype = real_dtype(torch.promote_types(lm.dtype, am.dtype))
-    begin_symbol, begin_frame, end_symbol, end_frame = lattice.boundary.unbind(1)
-    lm = _without_junk(lm, begin_symbol, end_symbol + 1)
-    am = _without_junk(am, begin_frame, end_frame)
+    device, home = am.device, float64_device(am.device)
+    begin_symbol, begin_frame, end_symbol, end_frame = lattice.boundary.to(home).unbind(1)
+    lm = _without_junk(lm.to(home), begin_symbol, end_symbol + 1)
+    am = _without_junk(am.to(home), begin_frame, end_frame)
 
     # A part whose scale is 0 is left out, since 0 times -inf is NaN.
     mixed = am.new_zeros((2, *lm.shape[:2], am.shape[1]))
-    if simple.sum_scale(scales) != 0:
-        mixed = mixed + simple.sum_scale(scales) * _sum_log_probs(lm, am, lattice)
+    if sum_scale(scales) != 0:
+        mixed = mixed + sum_scale(scales) * _sum_log_probs(lm, am, lattice)
     if scales.lm_only_scale != 0:
         no_am = am.new_zeros((len(am), 1, am.shape[2]))
         mixed = mixed + scales.lm_only_scale * _sum_log_probs(lm, no_am, lattice)
     if scales.am_only_scale != 0 and len(lm) > 0:
-        unigram = simple.log_unigram(lm).expand_as(lm)
+        unigram = _pruned.log_unigram(lm).expand_as(lm)
         mixed = mixed + scales.am_only_scale * _sum_log_probs(unigram, am, lattice)
-    return lattice.arcs(*mixed.to(dtype))
+    return lattice.arcs(*mixed.to(dtype).to(device))
 
 
 @_public
@@ -202,7 +198,7 @@ def get_rnnt_logprobs_joint(
     """The arcs' log-probabilities (px, py), from a joiner's (B, T, S+1, C) logits."""
     shape = check_axes("logits", logits, "(B, T, S+1, C)")
     indices = region_indices(symbols, boundary)
-    lattice = _Lattice(pruned.PRUNED, (logits,), indices, termination_symbol, rnnt_type)
+    lattice = _Lattice(_pruned.REGION_ROWS, (logits,), indices, termination_symbol, rnnt_type)
     picked = _picked(logits, lattice.symbols[:, None].expand(shape[:3]), lattice.blank)
     return lattice.arcs(*picked.permute(3, 0, 2, 1))
 
@@ -220,7 +216,7 @@ def get_rnnt_logprobs_pruned(
     _, frames, band, _ = check_axes("logits", logits, "(B, T, s_range, C)")
     ranges = as_indices("ranges", ranges)
     indices = region_indices(symbols, boundary, ranges)
-    lattice = _Lattice(pruned.PRUNED, (logits,), indices, termination_symbol, rnnt_type)
+    lattice = _Lattice(_pruned.REGION_ROWS, (logits,), indices, termination_symbol, rnnt_type)
     positions = lattice.symbols.shape[1]
     ranges = ranges.to(logits.device).long().clamp(0, positions - 1)
     in_band = lattice.symbols[:, None].expand(-1, frames, -1).gather(2, ranges)

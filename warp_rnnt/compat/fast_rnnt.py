@@ -23,19 +23,11 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
-from .._backends.problem import real_dtype
-from .._core.arguments import (
-    as_finite,
-    as_indices,
-    as_integer,
-    as_topology,
-    check_floats,
-    check_reduction,
-    check_same_device,
-    reduce_costs,
-)
-from .._core.options import Options
-from .._losses import arcs, pruned, pruning, simple
+from .. import _pruned, _pruning
+from .._engine import reduce_costs
+from .._options import Options, as_finite, as_integer, as_reduction, as_topology, make_options
+from .._problem import real_dtype
+from .._tensors import as_indices, check_floats, check_same_device
 from ._logprobs import (
     get_rnnt_logprobs,
     get_rnnt_logprobs_joint,
@@ -65,22 +57,21 @@ def _options(
     rnnt_type: str,
     delay_penalty: float,
     return_grad: bool,
-    hat: bool = False,
+    **others: Any,
 ) -> Options:
     delay_penalty = as_finite("delay_penalty", delay_penalty)
-    return Options(
+    return make_options(
         blank=as_integer("termination_symbol", termination_symbol),
-        from_logits=True,
-        hat=bool(hat),
         topology=as_topology("rnnt_type", rnnt_type),
         delay_penalty=delay_penalty if delay_penalty > 0 else 0.0,
         allow_blank_label=True,
-        occupancies=bool(return_grad),
+        occupancies=return_grad,
+        **others,
     )
 
 
 def _returned(results: list[Tensor], reduction: str | None) -> Any:
-    check_reduction(reduction)
+    as_reduction("reduction", reduction)
     loss = reduce_costs(results[0], reduction)
     return loss if len(results) == 1 else (loss, (results[1], results[2]))
 
@@ -97,9 +88,9 @@ def _pruned_loss(
     return_grad: bool,
     hat: bool,
 ) -> Any:
-    options = _options(termination_symbol, rnnt_type, delay_penalty, return_grad, hat)
+    options = _options(termination_symbol, rnnt_type, delay_penalty, return_grad, hat=hat)
     ranges = as_indices("ranges", ranges)
-    return _returned(pruned.results(logits, symbols, ranges, boundary, options), reduction)
+    return _returned(_pruned.rows_results(logits, symbols, ranges, boundary, options), reduction)
 
 
 def rnnt_loss(
@@ -114,7 +105,7 @@ def rnnt_loss(
 ) -> Any:
     """The loss of a joiner's (B, T, S+1, C) logits, without pruning."""
     options = _options(termination_symbol, rnnt_type, delay_penalty, return_grad)
-    return _returned(pruned.results(logits, symbols, None, boundary, options), reduction)
+    return _returned(_pruned.rows_results(logits, symbols, None, boundary, options), reduction)
 
 
 def rnnt_loss_simple(
@@ -154,11 +145,9 @@ def rnnt_loss_smoothed(
             unigram is the mean softmax of all rows of `lm`, so unless this is 0, padded rows of
             `lm` are read too, must be finite, and get a gradient.
     """
-    scales = simple.Scales(
-        as_finite("lm_only_scale", lm_only_scale), as_finite("am_only_scale", am_only_scale)
-    )
-    options = _options(termination_symbol, rnnt_type, delay_penalty, return_grad)
-    return _returned(simple.results(lm, am, symbols, boundary, options, scales), reduction)
+    scales = {"lm_only_scale": lm_only_scale, "am_only_scale": am_only_scale}
+    options = _options(termination_symbol, rnnt_type, delay_penalty, return_grad, **scales)
+    return _returned(_pruned.sums_results(lm, am, symbols, boundary, options), reduction)
 
 
 def get_rnnt_prune_ranges(
@@ -175,7 +164,7 @@ def get_rnnt_prune_ranges(
     Returns:
         (B, T, s_range) int64 positions.
     """
-    return pruning.choose_ranges(px_grad, py_grad, boundary, as_integer("s_range", s_range))
+    return _pruning.choose_ranges(px_grad, py_grad, boundary, as_integer("s_range", s_range))
 
 
 def do_rnnt_pruning(am: Tensor, lm: Tensor, ranges: Tensor) -> tuple[Tensor, Tensor]:
@@ -184,7 +173,7 @@ def do_rnnt_pruning(am: Tensor, lm: Tensor, ranges: Tensor) -> tuple[Tensor, Ten
     Returns:
         Two (B, T, s_range, C) tensors: an expanded view of `am`, and a copy of rows of `lm`.
     """
-    return pruning.prune(am, lm, ranges)
+    return _pruning.prune(am, lm, ranges)
 
 
 def rnnt_loss_pruned(
@@ -219,7 +208,7 @@ def mutual_information_recursion(
     Returns:
         (B,) log-weights, -inf where there is no path. A boundary may span no frames.
     """
-    return _returned(arcs.results(px, py, boundary, bool(return_grad)), None)
+    return _returned(_pruned.arcs_results(px, py, boundary, bool(return_grad)), None)
 
 
 def _stacked(name: str, parts: Sequence[Tensor]) -> Tensor:

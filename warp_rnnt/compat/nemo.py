@@ -20,17 +20,20 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
-from .._core.arguments import (
+from .. import _rows
+from .._engine import reduce_costs
+from .._modules import never_scripted
+from .._options import (
+    Options,
+    as_big_blanks,
     as_clamp,
     as_durations,
     as_finite,
-    as_integer,
-    check_floats,
-    reduce_costs,
+    as_frame_counts,
+    make_options,
 )
-from .._core.options import Options
-from .._core.torchscript import never_scripted
-from .._losses import multiblank, plain, tdt
+from .._shapes import vocabulary_of
+from .._tensors import check_floats
 
 __all__ = ["MultiblankRNNTLossNumba", "RNNTLossNumba", "TDTLossNumba", "patch"]
 
@@ -44,20 +47,19 @@ class _Loss(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.blank, self.reduction = blank, reduction
-        self.fastemit_lambda, self.clamp = fastemit_lambda, as_clamp(clamp)
+        self.fastemit_lambda, self.clamp = fastemit_lambda, as_clamp("clamp", clamp)
 
     def _costs(
         self, acts: Tensor, indices: tuple[Tensor, Tensor, Tensor], options: Options
     ) -> Tensor:
-        return plain.costs(acts, *indices, options)
+        return _rows.results(acts, *indices, options)[0]
 
     @never_scripted
     def forward(self, acts: Tensor, labels: Tensor, act_lens: Tensor, label_lens: Tensor) -> Tensor:
-        options = Options(
-            blank=as_integer("blank", self.blank),
-            from_logits=True,
-            fastemit_lambda=as_finite("fastemit_lambda", self.fastemit_lambda),
-            clamp=as_clamp(self.clamp),
+        options = make_options(
+            blank=self.blank,
+            fastemit_lambda=self.fastemit_lambda,
+            clamp=self.clamp,
             allow_blank_label=True,
             names="acts labels act_lens label_lens blank",
         )
@@ -97,7 +99,7 @@ class TDTLossNumba(_Loss):
         omega: float = 0.0,
     ) -> None:
         super().__init__(blank, reduction, fastemit_lambda, clamp)
-        self.durations = list(tdt.as_tdt_durations([] if durations is None else durations))
+        self.durations = list(as_durations("durations", [] if durations is None else durations))
         self.sigma, self.omega = sigma, omega
 
     def _costs(
@@ -105,14 +107,16 @@ class TDTLossNumba(_Loss):
     ) -> Tensor:
         # One draw at every call, as in NeMo, so that a seeded run makes the same choices.
         draw, omega = random.uniform(0, 1), as_finite("omega", self.omega)
+        durations = as_durations("durations", self.durations)
         if omega > 0 and draw < omega:  # without omega, torch.compile sees no branch
             check_floats("acts", acts)
             if acts.dim() > 0:  # or else the loss says what shape it needs
-                with_durations = tdt.with_durations(options, self.durations)
-                acts = acts[..., : tdt.token_count("acts", acts.shape[-1], with_durations)]
-            return plain.costs(acts, *indices, options)
-        options = options._replace(sigma=as_finite("sigma", self.sigma))
-        return tdt.costs(acts, *indices, self.durations, options)
+                acts = acts[
+                    ..., : vocabulary_of(acts.shape[-1], options._replace(durations=durations))
+                ]
+            return _rows.results(acts, *indices, options)[0]
+        options = options._replace(sigma=as_finite("sigma", self.sigma), durations=durations)
+        return _rows.results(acts, *indices, options)[0]
 
 
 class MultiblankRNNTLossNumba(_Loss):
@@ -128,7 +132,9 @@ class MultiblankRNNTLossNumba(_Loss):
         sigma: float = 0.0,
     ) -> None:
         super().__init__(blank, reduction, fastemit_lambda, clamp)
-        self.big_blank_durations = list(as_durations("big_blank_durations", big_blank_durations, 1))
+        self.big_blank_durations = list(
+            as_frame_counts("big_blank_durations", big_blank_durations, 1)
+        )
         self.sigma = sigma
 
     def _costs(
@@ -141,8 +147,10 @@ class MultiblankRNNTLossNumba(_Loss):
                 f"big_blank_durations, {durations}, has one of the columns just before it."
             )
         big_blanks = {blank - 1 - i: duration for i, duration in enumerate(durations)}
-        options = options._replace(sigma=as_finite("sigma", self.sigma))
-        return multiblank.costs(acts, *indices, big_blanks, options)
+        options = options._replace(
+            sigma=as_finite("sigma", self.sigma), big_blanks=as_big_blanks("big_blanks", big_blanks)
+        )
+        return _rows.results(acts, *indices, options)[0]
 
 
 def patch() -> None:

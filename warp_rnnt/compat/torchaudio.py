@@ -5,10 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._core.arguments import as_clamp, as_integer, check_floats, check_reduction, reduce_costs
-from .._core.options import Options
-from .._core.torchscript import never_scripted
-from .._losses import plain
+from .. import _rows
+from .._engine import reduce_costs
+from .._modules import never_scripted
+from .._options import as_integer, make_options
+from .._tensors import check_floats
 
 __all__ = ["RNNTLoss", "rnnt_loss"]
 
@@ -36,7 +37,6 @@ def rnnt_loss(
         reduction: "none", "sum", or "mean" over the batch.
         fused_log_softmax: Apply log-softmax here.
     """
-    check_reduction(reduction)
     check_floats("logits", logits)
     blank = as_integer("blank", blank)
     if blank < 0:
@@ -47,14 +47,15 @@ def rnnt_loss(
                 f"shape is {tuple(logits.shape)}."
             )
         blank += int(vocabulary)
-    options = Options(
+    options = make_options(
+        reduction=reduction,
         blank=blank,
         from_logits=bool(fused_log_softmax),
-        clamp=as_clamp(clamp),
+        clamp=clamp,
         allow_blank_label=True,
         names="logits targets logit_lengths target_lengths blank",
     )
-    costs = plain.costs(logits, targets, logit_lengths, target_lengths, options)
+    costs = _rows.results(logits, targets, logit_lengths, target_lengths, options)[0]
     return reduce_costs(costs, reduction)
 
 

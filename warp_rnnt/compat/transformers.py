@@ -15,9 +15,10 @@ from typing import Sequence
 
 from torch import Tensor
 
-from .._core.arguments import as_finite, as_indices, as_integer, check_floats, reduce_costs
-from .._core.options import Options
-from .._losses import plain, tdt
+from .. import _rows
+from .._engine import reduce_costs
+from .._options import Options, as_durations, as_finite, as_integer
+from .._tensors import as_indices, check_floats
 
 __all__ = ["patch", "rnnt_loss", "tdt_loss"]
 
@@ -29,14 +30,13 @@ def _options(scores_name: str, blank_token_id: int, reduction: str) -> Options:
         raise ValueError(f"reduction is {reduction!r}; use one of {list(_REDUCTIONS)}.")
     return Options(
         blank=as_integer("blank_token_id", blank_token_id),
-        from_logits=True,
         allow_blank_label=True,
         names=f"{scores_name} targets logit_lengths target_lengths blank_token_id",
     )
 
 
 def _counted_from_the_end(options: Options, logits: Tensor) -> Options:
-    check_floats(options.named().scores, logits)
+    check_floats(options.names.split()[0], logits)
     if logits.dim() > 0 and -logits.shape[-1] <= options.blank < 0:
         return options._replace(blank=options.blank + int(logits.shape[-1]))
     return options
@@ -67,9 +67,11 @@ def tdt_loss(
     Two slices of one tensor are read in place. `sigma` is taken from each arc's log-probability.
     """
     options = _options("token_logits", blank_token_id, reduction)
-    options = _counted_from_the_end(options, token_logits)._replace(sigma=as_finite("sigma", sigma))
+    options = _counted_from_the_end(options, token_logits)._replace(
+        sigma=as_finite("sigma", sigma), durations=as_durations("durations", durations)
+    )
     logits = token_logits, duration_logits
-    costs = tdt.costs(logits, targets, logit_lengths, target_lengths, durations, options)
+    costs = _rows.results(logits, targets, logit_lengths, target_lengths, options)[0]
     return _reduce(costs, target_lengths, reduction)
 
 
@@ -83,7 +85,7 @@ def rnnt_loss(
 ) -> Tensor:
     """The RNN-Transducer loss of (N, T, U+1, V) logits."""
     options = _counted_from_the_end(_options("logits", blank_token_id, reduction), logits)
-    costs = plain.costs(logits, targets, logit_lengths, target_lengths, options)
+    costs = _rows.results(logits, targets, logit_lengths, target_lengths, options)[0]
     return _reduce(costs, target_lengths, reduction)
 
 

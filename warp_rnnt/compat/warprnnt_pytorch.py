@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._core.arguments import as_finite, as_integer, check_reduction, reduce_costs
-from .._core.options import Options
-from .._core.torchscript import never_scripted
-from .._losses import plain
+from .. import _rows
+from .._engine import reduce_costs
+from .._modules import never_scripted
+from .._options import make_options
 
 __all__ = ["RNNTLoss", "rnnt_loss"]
 
@@ -33,15 +33,14 @@ def rnnt_loss(
         reduction: "none" for shape (N,); "sum", or "mean" over the batch, for shape (1,).
         fastemit_lambda: FastEmit. Scales label arcs' gradients by 1 + lambda; costs are unchanged.
     """
-    check_reduction(reduction)
-    options = Options(
-        blank=as_integer("blank", blank),
-        from_logits=True,
-        fastemit_lambda=as_finite("fastemit_lambda", fastemit_lambda),
+    options = make_options(
+        reduction=reduction,
+        blank=blank,
+        fastemit_lambda=fastemit_lambda,
         allow_blank_label=True,
         names="acts labels act_lens label_lens blank",
     )
-    costs = plain.costs(acts, labels, act_lens, label_lens, options)
+    costs = _rows.results(acts, labels, act_lens, label_lens, options)[0]
     return reduce_costs(costs, reduction).reshape(-1)
 
 

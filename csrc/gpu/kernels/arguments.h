@@ -16,12 +16,12 @@ namespace wrnnt {
 
 // What kernels' arguments are made of, and what a plan made on the host shares with the device.
 static_assert(sizeof(void*) == 8 && sizeof(Offset) == 8 && alignof(double) == 8, "layout");
-static_assert(sizeof(Plan) == 176 && sizeof(Batch<float>) == 256, "layout");
-static_assert(sizeof(Batch<double>) == 256 && sizeof(Utterance) == 80, "layout");
+static_assert(sizeof(Plan) == 184 && sizeof(Batch<float>) == 272, "layout");
+static_assert(sizeof(Batch<double>) == 272 && sizeof(Utterance) == 80, "layout");
 static_assert(sizeof(wrnnt_indices) == 96 && sizeof(wrnnt_topology) == 520, "layout");
 static_assert(sizeof(wrnnt_rows) == 40 && sizeof(wrnnt_sums) == 56, "layout");
 static_assert(sizeof(wrnnt_copy) == 56, "layout");
-static_assert(sizeof(JointTile<float>) == 288 && sizeof(SimpleGrid<float>) == 352, "layout");
+static_assert(sizeof(JointTile<float>) == 312 && sizeof(SimpleGrid<float>) == 368, "layout");
 
 // How many of a kernel's blocks should fit on a multiprocessor. 0 leaves that to the compiler.
 template <typename Arguments>

@@ -13,7 +13,7 @@ template <typename State, typename Stored>
 WRNNT_INLINE void write_hidden_rows(const HiddenKernel<Stored>& kernel, HiddenRow* located) {
   const JointTile<Stored>& tile = kernel.tile;
   const int first = blockIdx.x * int(kernel.block_rows);
-  const unsigned rows = lesser(int(kernel.block_rows), tile.hidden.count - first);
+  const unsigned rows = lesser(int(kernel.block_rows), tile.rows() - first);
   if (threadIdx.x < rows) {
     located[threadIdx.x] = tile.template hidden_row<State>(first + threadIdx.x);
     tile.write_ones(first + threadIdx.x);

@@ -4,6 +4,8 @@
 
 // The plan
 WRNNT_KERNEL(wrnnt_plan, PrepareKernel)
+WRNNT_KERNEL(wrnnt_copy_plan, JobKernel<CopyPlan>)
+WRNNT_KERNEL(wrnnt_report_faults, JobKernel<ReportFaults>)
 WRNNT_KERNEL(wrnnt_copy_jumps, JobKernel<CopyJumps>)
 WRNNT_KERNEL(wrnnt_copy_windows, JobKernel<CopyWindows>)
 WRNNT_KERNEL(wrnnt_lay_out_regions, JobKernel<LayOutRegions>)

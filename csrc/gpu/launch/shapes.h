@@ -118,8 +118,7 @@ template <typename Stored>
 int joint_hidden(Gpu gpu, const JointTile<Stored>& tile) {
   // About 16 octets a thread, which pays for locating the rows.
   const int block_rows = clamped(16 * kJointThreads / tile.octets(), 1, kJointThreads);
-  return launch(gpu, divide_up(tile.hidden.count, block_rows),
-                HiddenKernel<Stored>{tile, block_rows});
+  return launch(gpu, divide_up(tile.rows(), block_rows), HiddenKernel<Stored>{tile, block_rows});
 }
 
 template <typename Stored>

@@ -6,7 +6,8 @@ from harness import autocast, half_dtypes, on, uneven_weights
 from reference import Batch, Reference, assert_same_bits
 
 import warp_rnnt
-from warp_rnnt._losses.joint import loss as joint_loss
+from warp_rnnt import _joint
+from warp_rnnt._library import LIBRARIES, cpu_library
 
 from .problem import (
     ACTIVATIONS,
@@ -128,14 +129,14 @@ def test_autocast_takes_float32_parameters(device, dtype, half_states):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_skipping_saves_work_and_stays_below_rounding(device, dtype, monkeypatch):
     require_products(device, dtype)
-    kept, select = [], joint_loss._select
+    kept, select = [], _joint._select
 
     def spy(*arguments, **keywords):
         selection = select(*arguments, **keywords)
         kept.append(selection.cells)
         return selection
 
-    monkeypatch.setattr(joint_loss, "_select", spy)
+    monkeypatch.setattr(_joint, "_select", spy)
     problem = random_problem(LONG, vocabulary=30)
     problem = problem._replace(weight=3 * problem.weight).cast(dtype)
     # A batch that fits one tile keeps its logits, and has nothing to skip.
@@ -155,7 +156,7 @@ def test_skipping_saves_work_and_stays_below_rounding(device, dtype, monkeypatch
 
 
 def dropout_mask(problem, device, dropout):
-    """Reads the mask for torch's seed 5 out of a tile of ones."""
+    """Reads the mask for torch's seed 5 out of the CPU library's tile of ones, or a GPU's."""
     masks = []
 
     def spy(bias, hidden, weight, out):
@@ -166,11 +167,14 @@ def dropout_mask(problem, device, dropout):
         encoder=torch.ones_like(problem.encoder), predictor=0 * problem.predictor
     )
     with pytest.MonkeyPatch.context() as patch:
+        if LIBRARIES.get(device, True) is None:  # The slow path must draw the same mask.
+            patch.setitem(LIBRARIES, device, cpu_library())
         patch.setattr(torch, "addmm", spy)
         torch.manual_seed(5)
         warp_rnnt.joint_rnnt_loss(*ones.to(device), activation="identity", dropout=dropout)
     rows, live = torch.cat(masks), Batch(problem.logits(), *problem[4:]).live().flatten()
-    return rows[live] if len(rows) == len(live) else rows  # a GPU's single tile has padding
+    # A GPU's tile has the padding, and then spare rows.
+    return rows[: len(live)][live] if len(rows) >= len(live) else rows
 
 
 @pytest.mark.parametrize("memory_budget", [None, 1000])

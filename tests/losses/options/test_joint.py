@@ -225,9 +225,10 @@ def test_the_module_takes_the_same_options(device, kind):
     module.load_state_dict({"weight": network.weight, "bias": network.bias})
     costs = module(*network[:2], *network[4:], **each_call)
     assert_same_bits(costs, fused(kind, network, device, activation="leaky_relu")[0])
-    assert torch.allclose(
-        module.logits(*network[:2]), network.batch("leaky_relu").scores, atol=1e-5
-    )
+    expected = network.batch("leaky_relu").scores
+    if "hat" in kind:
+        expected = torch.cat([expected[..., :1], expected[..., 1:].log_softmax(-1)], -1)
+    assert torch.allclose(module.logits(*network[:2]), expected, atol=1e-5)
 
 
 REFUSED = [
@@ -237,7 +238,7 @@ REFUSED = [
     ({"durations": DURATIONS, "blank": 7}, "blank"),
     ({"durations": DURATIONS, "hat": True}, "hat"),
     ({"sigma": 0.1}, "sigma"),
-    ({"activation": "swish"}, "silu"),
+    ({"activation": "mish"}, "silu"),
 ]
 
 

@@ -51,7 +51,7 @@ def test_signatures():
     ids=["defaults", "logits", "compact"],
 )
 def test_transducer_loss_is_rnnt_loss(device, options):
-    batch = random_batch(SIZES, 6, blank=options.get("blank", 0))
+    batch = random_batch(SIZES, 6, blank=options.get("blank", 0), from_logits="blank" in options)
     batch = (batch.compact() if options.get("compact") else batch).to(device)
     module = pickle.loads(pickle.dumps(warp_rnnt.TransducerLoss(**options)))
     for actual, expected in zip(step(batch, loss=module), step(batch, **options)):

@@ -137,7 +137,7 @@ def test_no_path(device, from_logits, zero_infinity, value, cut):
 def test_extreme_scores_never_give_a_wrong_finite_cost(device, dtype, weight):
     batch = zeros_batch([(200, 2)], 2, dtype)
     batch.scores.fill_(weight)
-    cost = float(run(batch, device)[0])
+    cost = float(run(batch, device, from_logits=False)[0])
     right = uniform_cost(200, 2, 1) - 202 * weight
     out_of_range = cost == INF if weight < 0 else math.isnan(cost)
     assert out_of_range or cost == pytest.approx(right, rel=1e-6)

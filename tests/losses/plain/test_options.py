@@ -16,7 +16,7 @@ def test_signature_extends_that_of_0_7_0():
     assert str(bare) == (
         "(log_probs, labels, frames_lengths, labels_lengths, average_frames=False, "
         "reduction='none', blank=0, gather=False, fastemit_lambda=0.0, compact=False, "
-        "*, from_logits=False, delay_penalty=0.0, zero_infinity=False, check=True, "
+        "*, from_logits=None, delay_penalty=0.0, zero_infinity=False, check=True, "
         "topology='regular', hat=False, windows=None)"
     )
 
@@ -45,7 +45,7 @@ def test_log_probabilities_are_not_normalised_again(device):
 def test_gathered_input_ignores_label_values(device, compact, ignored):
     batch = random_batch(SIZES, 2)
     batch.labels.fill_(ignored)
-    verify(batch, device, blank=-1, compact=compact, fastemit_lambda=0.5)
+    verify(batch, device, blank=-1, compact=compact, fastemit_lambda=0.5, from_logits=False)
 
 
 @both_inputs

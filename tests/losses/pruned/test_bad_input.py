@@ -5,8 +5,7 @@ import torch
 from harness import needs_torch, on
 from reference import assert_same_bits
 
-from warp_rnnt._backends.native.stages import NativeStages
-from warp_rnnt._losses import pruning
+from warp_rnnt import _pruned, _pruning
 from warp_rnnt.compat import fast_rnnt
 
 from . import calls
@@ -103,9 +102,9 @@ def test_bad_ranges(device, name):
 
 @pytest.fixture
 def unchecked(monkeypatch):
-    prepare = NativeStages.prepare
-    monkeypatch.setattr(NativeStages, "prepare", lambda self, given, _: prepare(self, given, False))
-    monkeypatch.setattr(pruning, "is_capturing", lambda _: True)
+    run = _pruned.run
+    monkeypatch.setattr(_pruned, "run", lambda *x: run(*x[:3], x[3]._replace(check=False)))
+    monkeypatch.setattr(_pruning, "is_capturing", lambda _: True)
 
 
 @pytest.mark.usefixtures("unchecked")

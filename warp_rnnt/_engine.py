@@ -1,0 +1,116 @@
+"""Runs an operation through autograd: as one Function, or as custom ops if torch is tracing.
+
+Eager calls avoid the ops, because torch's dispatcher costs more than a small batch's kernels.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn, Sequence
+
+import torch
+from torch import Tensor
+
+from . import _custom_ops
+from ._operation import Operation, checked_forward, refuse_second_derivative
+from ._options import Options
+from ._problem import Indices, Inputs
+from ._tensors import readable
+
+
+class _Final(torch.autograd.Function):
+    """Makes differentiating a gradient by its sources an error.
+
+    torch's once_differentiable gives silent zeros when the incoming gradient is a constant.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, *sources: Tensor) -> Tensor:
+        return gradient.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> NoReturn:
+        refuse_second_derivative()
+
+
+def _forms(tensors: Sequence[Any]) -> list[Any]:
+    return [None if x is None else (x.device, x.dtype, x.shape) for x in tensors]
+
+
+def _restored(tensor: Any, form: Any) -> Any:
+    """Undoes what a saved-tensor hook has done to a tensor's device and dtype."""
+    if tensor is not None and tensor.shape != form[2]:
+        raise RuntimeError(
+            f"The loss saved a tensor of shape {tuple(form[2])} for its backward pass, but got "
+            f"back {tuple(tensor.shape)}. Saved-tensor hooks must return tensors whole."
+        )
+    return None if tensor is None else tensor.to(*form[:2])
+
+
+class Transducer(torch.autograd.Function):
+    """Results after the first go into the list `others`. As outputs, they would each cost a tensor
+    of zeros in the backward pass on old versions of torch."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Any, others: list[Tensor], *inputs: Any) -> Tensor:
+        operation, passes, library, problem, indices = call
+        results, state = checked_forward(passes, library, problem, inputs, indices)
+        others += results[1:]
+        if problem.for_gradient:
+            saved = (*inputs, *state) if operation.backward_reads_inputs else (None, *state)
+            ctx.save_for_backward(*saved)
+            ctx.record = passes, library, problem, len(inputs), _forms(saved), [True]
+        return results[0]
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
+        passes, library, problem, count, forms, first_time = ctx.record
+        saved = ctx.saved_tensors
+        if _forms(saved) != forms:
+            saved = list(map(_restored, saved, forms))
+        inputs, state = saved[:count], saved[count:]
+        if first_time:
+            first_time.clear()
+        else:  # The first backward pass may have overwritten what follows the state.
+            state = state[: passes.state_count]
+        arguments = library, problem, inputs, state, readable(incoming), ctx.needs_input_grad[2:]
+        if not torch.is_grad_enabled():
+            return (None, None, *passes.backward(*arguments))
+        with torch.no_grad():
+            gradients = passes.backward(*arguments)
+        final: Any = _Final.apply
+        return (None, None, *[x if x is None else final(x, incoming, *inputs) for x in gradients])
+
+
+_transforms_active = getattr(torch._C, "_are_functorch_transforms_active", bool)
+# Function.apply wraps this in Python for torch.func's sake, which takes as long as a launch.
+_bare_apply: Any = super(torch.autograd.Function, Transducer).apply
+
+
+def run(operation: Operation, inputs: Inputs, indices: Indices, options: Options) -> list[Tensor]:
+    """The operation's results. The caller has checked that the tensors have the right types."""
+    for_gradient = False
+    if not operation.differentiable or options.best_path:
+        inputs = [x if x is None else x.detach() for x in inputs]
+    elif torch.is_grad_enabled():
+        for tensor in inputs:
+            for_gradient = for_gradient or (tensor is not None and tensor.requires_grad)
+    if _custom_ops.are_needed(inputs, indices):
+        return _custom_ops.run(operation, inputs, indices, options, for_gradient)
+
+    device = inputs[0].device
+    passes, library = operation.passes_on(device)
+    problem = operation.describe(inputs, indices, options, for_gradient)
+    call = operation, passes, library, operation.counted(problem, indices, device), indices
+    others: list[Tensor] = []
+    # Through the Function even without a gradient, so that forward-mode AD is refused.
+    apply = Transducer.apply if _transforms_active() else _bare_apply
+    return [apply(call, others, *inputs), *others]
+
+
+def reduce_costs(costs: Tensor, reduction: str | None) -> Tensor:
+    if reduction == "sum":
+        return costs.sum()
+    if reduction == "mean":
+        # The mean of no costs would be NaN, and would spoil a whole data-parallel step.
+        return costs.mean() if costs.shape[0] else costs.sum()
+    return costs

@@ -1,0 +1,54 @@
+"""The joint's hidden layer in torch operations, for decoding and for the slow path."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_DROPOUT_STEPS = 2**16
+
+
+def activate(activation: str, x: Tensor) -> Tensor:
+    """TorchScript compiles this too."""
+    if activation == "tanh":
+        return torch.tanh(x)
+    if activation == "relu":
+        return torch.relu(x)
+    if activation == "sigmoid":
+        return torch.sigmoid(x)
+    if activation == "gelu":
+        return functional.gelu(x)
+    if activation == "silu" or activation == "swish":
+        return x * torch.sigmoid(x)
+    if activation == "leaky_relu":
+        return functional.leaky_relu(x)
+    if activation != "identity":
+        raise ValueError("activation is unknown: " + activation)
+    return x
+
+
+def dropout_numbers(dropout: float) -> tuple[float, int]:
+    """The scale of a unit that is kept, and how many of 65,536 random values drop one."""
+    # Any dropout below 1 keeps something, and any above 0 drops something.
+    below = min(max(round(dropout * _DROPOUT_STEPS), 1), _DROPOUT_STEPS - 1)
+    below = _DROPOUT_STEPS if dropout == 1 else below
+    return _DROPOUT_STEPS / max(_DROPOUT_STEPS - below, 1), below
+
+
+def _scramble(x: Tensor) -> Tensor:
+    """MurmurHash3's finalizer, on the low 32 bits."""
+    for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1):
+        x = x & 0xFFFFFFFF
+        x = (x ^ (x >> shift)) * factor
+    return x
+
+
+def drop(units: Tensor, dropout: float, seed: Tensor, cells: Tensor) -> Tensor:
+    """With the mask that csrc/numeric/activation.h gives these cells of the compact layout."""
+    keys = _scramble(_scramble(cells ^ seed) + (seed >> 32))
+    pairs = torch.arange((units.shape[1] + 1) // 2, device=units.device)
+    bits = _scramble(keys[:, None] + pairs * 0x9E3779B9)
+    keep_scale, drop_below = dropout_numbers(dropout)
+    kept = torch.stack([bits & 0xFFFF, bits >> 16], 2).flatten(1) >= drop_below
+    return units * kept[:, : units.shape[1]] * keep_scale

@@ -1,0 +1,108 @@
+"""What the engine needs to know of a computation, to run it eagerly or as a custom op."""
+
+from __future__ import annotations
+
+from typing import NoReturn, Sequence
+
+import torch
+from torch import Tensor
+
+from ._faults import find_fault
+from ._library import Library, cpu_library, library_for
+from ._options import Options
+from ._passes import BadIndices, traced_state
+from ._problem import Indices, Inputs, Problem, loss_results
+
+
+class Passes:
+    """The forward and the backward pass: an operation's own, or its slow path's."""
+
+    state_count = 1  # of tensors
+
+    def new_state(self, problem: Problem, device: torch.device) -> list[Tensor]:
+        """Room for what `forward` leaves for `backward`. Integers, so that no hook rounds it."""
+        return [traced_state(problem, device)]
+
+    def forward(
+        self, library: Library, problem: Problem, inputs: Inputs, indices: Indices, state: Inputs
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The results, and the state.
+
+        A custom op gives the state to fill. In an eager call it is empty, and tensors of any shape
+        may follow the state, which the backward pass must be able to do without.
+        """
+        raise NotImplementedError
+
+    def backward(
+        self,
+        library: Library,
+        problem: Problem,
+        inputs: Inputs,
+        state: Inputs,
+        incoming: Tensor,
+        needed: Sequence[bool],
+    ) -> Sequence[Tensor | None]:
+        """The inputs' gradients, in any dtype. Those that are not `needed` may be None."""
+        raise NotImplementedError
+
+
+class Operation(Passes):
+    """A loss of one kind of input, or a step of pruning. Only its first result has a gradient."""
+
+    slow_path: Passes
+    input_count: int
+    differentiable = True
+    backward_reads_inputs = True
+
+    def __init__(self) -> None:
+        self.name = type(self).__name__
+        OPERATIONS[self.name] = self
+
+    def describe(
+        self, inputs: Inputs, indices: Indices, options: Options, for_gradient: bool
+    ) -> Problem:
+        """Checks the shapes, dtypes and devices. Nothing else about a tensor may be used."""
+        raise NotImplementedError
+
+    def counts_cells(self, problem: Problem) -> bool:
+        """Whether the layout's cells are only a bound, until `counted` has read the lengths."""
+        return False
+
+    def counted(self, problem: Problem, indices: Indices, device: torch.device) -> Problem:
+        return problem
+
+    def new_results(self, problem: Problem, device: torch.device) -> list[Tensor]:
+        return loss_results(problem, device)
+
+    def passes_on(self, device: torch.device) -> tuple[Passes, Library]:
+        library = library_for(device)
+        return (self.slow_path, cpu_library()) if library is None else (self, library)
+
+
+OPERATIONS: dict[str, Operation] = {}
+
+
+def checked_forward(
+    passes: Passes,
+    library: Library,
+    problem: Problem,
+    inputs: Inputs,
+    indices: Indices,
+    state: Inputs = (),
+) -> tuple[list[Tensor], list[Tensor]]:
+    """`passes.forward`, with an error that names the utterance if an index is bad."""
+    try:
+        return passes.forward(library, problem, inputs, indices, state)
+    except BadIndices:
+        raise ValueError(
+            find_fault(problem, indices)
+            or "Labels, lengths or ranges changed while they were being checked. Do not write to "
+            "them from another thread or stream during the call."
+        ) from None
+
+
+def refuse_second_derivative(*_: object) -> NoReturn:
+    raise RuntimeError(
+        "warp_rnnt losses have no second derivative, so they cannot be differentiated twice. "
+        "Detach their gradient, or leave out create_graph=True."
+    )

@@ -1,0 +1,198 @@
+"""The forward and the backward pass as calls of the library, on torch's memory and stream."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _abi
+from ._library import Library, cpu_library, interruptibly
+from ._options import GATHERED
+from ._problem import FLAT_LABELS, SUMS, Indices, Layout, Problem, loss_results
+from ._tensors import CPU, aligned, current_stream, dense, readable, stream_is_capturing, to_device
+
+# Scores to read, from which a call on the CPU may take a tenth of a second.
+_LONG_CALL = 2**26
+# Paths whose weights differ by less tie in an alignment, so that rounding does not choose.
+_TIES = {torch.float64: 2.0**-40}
+_TIE = 2.0**-17
+
+
+class BadIndices(Exception):
+    """Some length, label or range is wrong. The engine finds out which."""
+
+
+def address(tensor: Tensor | None) -> int:
+    """Of a tensor that is dense."""
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+class Pass:
+    """A wrnnt_call, which each of the library's functions takes first."""
+
+    cancel: ctypes.c_int | None = None
+
+    def __init__(self, library: Library, problem: Problem) -> None:
+        """For the steps of pruning, which need no memory."""
+        self._pack(library, problem, _abi.pack_problem(problem), 0, 0, 0, 0, 0)
+
+    def _pack(self, library: Library, problem: Problem, packed: bytes, *memory: int) -> None:
+        self.library, self.problem, gpu = library, problem, library.gpu
+        if library.on_gpu:
+            self.call = _abi.pack_call(packed, current_stream(gpu), 0, gpu, 1, *memory)
+            return
+        cancel = 0
+        # The sweep's work for a cell is about that of reading 16 scores.
+        if gpu < 0 and problem.layout.rows() * (problem.vocabulary + 16) >= _LONG_CALL:
+            self.cancel = ctypes.c_int(0)
+            cancel = ctypes.addressof(self.cancel)
+        self.call = _abi.pack_call(packed, 0, cancel, gpu, torch.get_num_threads(), *memory)
+
+    def run(self, name: str, *arguments: Any) -> None:
+        function = self.library.functions[name]
+        if self.cancel is None:
+            status = function(self.call, *arguments)
+        else:
+            status = interruptibly(self.cancel, function, self.call, *arguments)
+        if status == _abi.BAD_INDICES:
+            raise BadIndices
+        if status:
+            raise self.library.failure(name, status)
+
+
+class Forward(Pass):
+    """`finish` is the whole pass. Scores that come in tiles go through `start` and `add` first."""
+
+    mailbox = saw_logits = None
+
+    def __init__(
+        self, library: Library, problem: Problem, indices: Indices, state: Tensor | None = None
+    ) -> None:
+        options, device = problem.options, library.device
+        capturing = library.on_gpu and stream_is_capturing()
+        packed = _abi.pack_problem(problem)
+        state_bytes, plan_bytes, scratch_bytes, _ = library.measure(packed)
+        if state is None:
+            state = torch.empty(state_bytes, dtype=torch.uint8, device=device)
+        self.state = state
+        self.scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=device)
+
+        if options.blank == GATHERED:  # the labels' values mean nothing
+            indices = indices._replace(labels=None)
+        on_host = library.checks_on_host and not capturing
+        for tensor in indices:
+            on_host = on_host and (tensor is None or tensor.device == CPU)
+        home = CPU if on_host else device
+        self.kept_alive = []
+        fields: list[int] = []
+        for tensor in indices:
+            if tensor is None:
+                fields += 0, 0
+            else:
+                tensor = dense(tensor)
+                if tensor.device != home:
+                    tensor = to_device(tensor, home)
+                self.kept_alive.append(tensor)
+                fields += tensor.data_ptr(), tensor.element_size()
+        self.indices: bytes | None = _abi.pack_indices(*fields)
+
+        saw_logits = faults = host_plan = 0
+        flag = library.logits_flag(capturing) if options.from_logits is None else library.saw_logits
+        if flag is not None:
+            saw_logits = ctypes.addressof(flag) if options.from_logits is None else 0
+            self.saw_logits = None if capturing else flag
+        self.waits = library.gpu >= 0 and options.check and not (on_host or capturing)
+        if self.waits or on_host:
+            flag_bytes = 4 * problem.layout.utterances
+            plan_at = flag_bytes + -flag_bytes % 16
+            self.mailbox = library.take_mailbox(flag_bytes, plan_at + on_host * (plan_bytes + 16))
+            faults = self.mailbox.address
+            host_plan = faults + plan_at if on_host else 0
+        # Under a fake mode there is no memory, which `readable` refuses.
+        memory = state.data_ptr() or readable(state).data_ptr(), self.scratch.data_ptr()
+        self._pack(library, problem, packed, *memory, saw_logits, faults, host_plan)
+
+    def add(self, scores: bytes | None, results: bytes | None = None) -> None:
+        """The first call also checks the indices, and makes the plan."""
+        indices, self.indices = self.indices, None
+        try:
+            self.run("forward", indices, scores, results)
+        except BadIndices:
+            if self.mailbox is not None:  # no kernel was launched
+                self.mailbox.flags = self.mailbox.memory[:0]
+                self.library.mailboxes.append(self.mailbox)
+            raise
+
+    def finish(self, scores: bytes | None, tie_dtype: torch.dtype | None = None) -> list[Tensor]:
+        library, problem = self.library, self.problem
+        results = loss_results(problem, library.device)
+        if problem.options.best_path:
+            frames, log_probs, durations, totals = map(Tensor.data_ptr, results)
+            tie = _TIES.get(tie_dtype or problem.dtype, _TIE)
+            packed = _abi.pack_results(0, 0, 0, frames, durations, log_probs, totals, tie)
+        elif problem.options.occupancies:
+            packed = _abi.pack_results(*map(Tensor.data_ptr, results), 0, 0, 0, 0, 0)
+        else:
+            packed = _abi.pack_results(results[0].data_ptr(), 0, 0, 0, 0, 0, 0, 0)
+        self.add(scores, packed)
+        # The whole pass is launched before the host looks, so the answers are usually there.
+        if self.mailbox is not None:
+            bad = self.waits and self.mailbox.any_bad(library.device)
+            library.mailboxes.append(self.mailbox)
+            if bad:
+                raise BadIndices
+        if self.saw_logits is not None and self.saw_logits.value:
+            raise library.logits_error(self.saw_logits)
+        return results
+
+
+class Backward(Pass):
+    """`incoming` is the gradient of the costs."""
+
+    def __init__(self, library: Library, problem: Problem, state: Tensor, incoming: Tensor) -> None:
+        flag = library.saw_logits
+        if flag is not None and flag.value and not (library.on_gpu and stream_is_capturing()):
+            raise library.logits_error(flag)
+        packed, self.scratch = _abi.pack_problem(problem), None
+        if problem.source == SUMS:
+            self.scratch = state.new_empty(library.measure(packed)[3])
+        self.state, self.incoming = aligned(state), incoming
+        self._pack(library, problem, packed, self.state.data_ptr(), address(self.scratch), 0, 0, 0)
+
+    def write(self, scores: bytes | None, first: int, second: int = 0, unigram: int = 0) -> None:
+        """Fills the gradients at these addresses."""
+        incoming = self.incoming
+        gradients = _abi.pack_gradients(
+            incoming.data_ptr(), incoming.stride(0), first, second, unigram
+        )
+        self.run("backward", scores, gradients)
+
+
+def traced_state(problem: Problem, device: torch.device) -> Tensor:
+    """Room for the library's state, for a problem whose sizes may be torch.compile's symbols.
+
+    The library promises that the size is linear in each of a problem's sizes while the others are
+    fixed. Two small problems therefore give the line along one symbol, and so on for the rest.
+    """
+    # A band's width decides how the lattice is stored, so each width gets a graph of its own.
+    layout = problem.layout._replace(band=int(problem.layout.band))
+    if type(layout.label_pitch) is not int:
+        layout = layout._replace(label_pitch=FLAT_LABELS if layout.label_pitch < 0 else 0)
+    # The smallest value of a symbol at which the problem still has a meaning.
+    least = {"positions": layout.band + 1, "vocabulary": max(problem.blanks()) + 2}
+
+    def size_for(sizes: dict[str, int]) -> int:
+        for axis, size in sizes.items():
+            if type(size) is not int:
+                start = least.get(axis, 1)
+                low, high = (size_for({**sizes, axis: value}) for value in (start, start + 1))
+                return low + (high - low) * (size - start)
+        *axes, vocabulary = sizes.values()
+        small = problem._replace(layout=Layout(*axes), vocabulary=vocabulary)
+        return cpu_library().measure(_abi.pack_problem(small))[0]
+
+    size = size_for({**layout._asdict(), "vocabulary": problem.vocabulary})
+    return torch.empty(size, dtype=torch.uint8, device=device)

@@ -1,0 +1,357 @@
+"""The losses on a device that has no kernels: torch makes the arcs, and the CPU library sums them.
+
+On the device, a tile of cells at a time, each row of scores is cut to a few columns that have the
+same softmax:
+
+    blank, label, the log-sum-exp of all other tokens, any big blanks, any of TDT's durations
+
+The library computes the loss of these short rows, with all its options and checks. In the backward
+pass it gives their gradient, and autograd carries that back to the inputs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from typing import Any, Iterator, NamedTuple, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from ._abi import pack_rows
+from ._hidden import activate, drop
+from ._library import Library
+from ._operation import Passes
+from ._options import GATHERED, big_blanks_of
+from ._passes import Backward, Forward, Pass, traced_state
+from ._problem import ROWS, SUMS, Indices, Inputs, Problem, real_dtype, sum_scale
+from ._tensors import CPU, dense, float64_device, is_capturing, readable
+
+_LABEL, _REST, _BIG_BLANKS = 1, 2, 3  # columns of a short row, after the blank's
+# Elements in a tile. A CPU wants it near its cache, and other devices want few launches.
+_CPU_ELEMENTS, _DEVICE_ELEMENTS = 2**21, 2**25
+_COPIES = 8  # of a tile, that torch and autograd may hold at once
+
+
+class _Tile(NamedTuple):
+    """For each of some cells, on the inputs' device."""
+
+    cell: Tensor
+    utterance: Tensor
+    frame: Tensor  # counted through the padded batch
+    position: Tensor  # likewise
+    label: Tensor  # its column, or -1
+    live_cell: Tensor  # its index in the compact layout
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(float64_device(tensor.device)).double()
+
+
+def _finite(peak: Tensor) -> Tensor:
+    """What to subtract from a row, so that one of -inf does not become NaN."""
+    return peak.masked_fill(peak == -math.inf, 0)
+
+
+def _shorten(problem: Problem, tokens: Tensor, tile: _Tile) -> Tensor:
+    """The short rows of (cells, vocabulary) scores."""
+    label, blanks = tile.label.to(tokens.device)[:, None], problem.blanks()
+    blank, *big_blanks = (torch.full_like(label, column) for column in blanks)
+    # The library takes a label that is also a blank from that blank's column.
+    unused = (label == torch.cat([torch.full_like(label, -1), blank, *big_blanks], 1)).any(1)
+    columns = torch.cat(
+        [blank, label.masked_fill(unused[:, None], blanks[0]), blank, *big_blanks], 1
+    )
+    short = _wide(tokens.gather(1, columns))
+    short[:, _LABEL].masked_fill_(unused.to(short.device), -math.inf)
+    if not problem.options.from_logits:
+        return short
+    others = tokens.scatter(1, columns, -math.inf)
+    peak = others.detach().max(1)[0]
+    total = _wide(others.sub_(_finite(peak)[:, None]).exp_().sum(1))
+    short[:, _REST] = _wide(peak)
+    # A softmax ignores an offset, and a large one would swallow the logarithm. HAT's has no blank.
+    in_softmax = short[:, int(problem.options.hat) :]
+    in_softmax -= _finite(in_softmax.detach().max(1, keepdim=True)[0])
+    short[:, _REST] += (total + (total == 0)).log()
+    return short
+
+
+def _short_problem(problem: Problem) -> Problem:
+    durations = list(big_blanks_of(problem.options).values())
+    columns = range(_BIG_BLANKS, _BIG_BLANKS + len(durations))
+    options = problem.options._replace(
+        blank=0,
+        big_blanks=problem.options.big_blanks and (*columns, *durations),
+        from_logits=False if problem.source == SUMS else problem.options.from_logits,
+        clamp=0.0,
+    )
+    return problem._replace(
+        options=options, source=ROWS, dtype=torch.float64, vocabulary=columns.stop
+    )
+
+
+def _short_labels(problem: Problem, labels: Tensor) -> Tensor:
+    """Their columns in the short rows. A bad label stays bad, for the library to find."""
+    short = torch.full_like(labels, _LABEL)
+    short.masked_fill_((labels < 0) | (labels >= problem.vocabulary), -1)
+    for i, blank in enumerate(problem.blanks()):
+        short.masked_fill_(labels == blank, i and _BIG_BLANKS + i - 1)
+    return short
+
+
+def _selected(call: Pass, selection: str) -> Tensor:
+    marks = torch.zeros(call.problem.layout.rows(), dtype=torch.int32, device=CPU)
+    call.run(selection, marks.data_ptr())
+    return torch.nonzero(marks, as_tuple=True)[0].int()
+
+
+def _listed(short: Tensor, cells: Tensor) -> bytes:
+    return pack_rows(short.data_ptr(), cells.data_ptr(), 0, 0, *short.shape, 0)
+
+
+def refuse_capture(device: torch.device) -> None:
+    if is_capturing(device):
+        raise RuntimeError(
+            "The slow path computes on the CPU, so it cannot be captured in a CUDA graph. "
+            f"`python -m warp_rnnt doctor` says why {device} has no kernels."
+        )
+
+
+@contextlib.contextmanager
+def _plain_torch(device: torch.device, with_autograd: bool) -> Iterator[None]:
+    """Without autocast, and with autograd even inside a custom op, which has switched it off."""
+    with contextlib.ExitStack() as stack:
+        if hasattr(torch, "autocast"):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        if with_autograd and hasattr(torch, "inference_mode"):
+            stack.enter_context(torch.inference_mode(False))
+        if with_autograd and hasattr(torch._C, "_SetExcludeDispatchKeyGuard"):
+            keys = torch._C.DispatchKey
+            for key in keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView:
+                stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        stack.enter_context(torch.set_grad_enabled(with_autograd))
+        yield
+
+
+class _ShortRows(Passes):
+    """A subclass says which of its inputs' rows a cell reads, and what it makes of them."""
+
+    state_count = 2
+
+    def sources(self, tile: _Tile) -> Sequence[Tensor | None]:
+        """For each input, the row that each cell reads. None if each reads all of it."""
+        raise NotImplementedError
+
+    def short_rows(self, problem: Problem, parts: Inputs, tile: _Tile, limit: Any) -> Tensor:
+        """From what the cells read. `limit` is for `_with_durations`."""
+        raise NotImplementedError
+
+    def new_state(self, problem: Problem, device: torch.device) -> list[Tensor]:
+        """The library's, and the labels."""
+        labels = torch.empty(problem.layout.labels, dtype=torch.int64, device=CPU)
+        return [traced_state(_short_problem(problem), CPU), labels]
+
+    def _tiles(
+        self, call: Pass, problem: Problem, inputs: Inputs, labels: Tensor, cells: Tensor
+    ) -> Iterator[tuple[Tensor, _Tile, list[Any]]]:
+        """Some of `cells` at a time, with where they lie and what they read."""
+        device, budget = inputs[0].device, problem.options.memory_budget
+        places = torch.empty(6, len(cells), dtype=torch.int32, device=CPU)
+        places[0] = cells
+        call.run(
+            "locate", pack_rows(0, cells.data_ptr(), 0, 0, len(cells), 0, 0), places[1].data_ptr()
+        )
+        places = places.to(device).long()
+        places[4] = torch.cat([labels, labels.new_full((1,), -1)]).to(device)[places[4]]
+        elements = _CPU_ELEMENTS if device == CPU else _DEVICE_ELEMENTS
+        elements = min(elements, budget // (4 * _COPIES)) if budget else elements
+        step = max(elements // max(problem.vocabulary, inputs[0].shape[-1], 16), 1)
+        inputs = [x if x is None else readable(x.detach()) for x in inputs]
+        real = real_dtype(problem.dtype)
+        for first in range(0, len(cells), step):
+            tile = _Tile(*places[:, first : first + step])
+            parts = [
+                x if x is None else x.contiguous() if rows is None else _read_rows(x, rows)
+                for x, rows in zip(inputs, self.sources(tile))
+            ]
+            parts = [x.to(real) if x is not None and x.is_floating_point() else x for x in parts]
+            yield cells[first : first + step], tile, parts
+
+    def forward(
+        self, library: Library, problem: Problem, inputs: Inputs, indices: Indices, state: Inputs
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        device = inputs[0].device
+        refuse_capture(device)
+        lattice, labels = state or self.new_state(problem, CPU)
+        assert indices.labels is not None
+        if problem.options.blank == GATHERED:
+            labels.fill_(1)
+        else:
+            labels.copy_(dense(indices.labels).flatten())
+        indices = indices._replace(labels=_short_labels(problem, labels))
+        forward = Forward(library, _short_problem(problem), indices, lattice)
+        forward.add(None)
+        cells = _selected(forward, "select_reachable")
+        with _plain_torch(device, with_autograd=False):
+            tiles = self._tiles(forward, problem, inputs, labels, cells)
+            pieces = [self.short_rows(problem, parts, tile, None) for _, tile, parts in tiles]
+        short = torch.cat(pieces).cpu() if pieces else None
+        del pieces
+        results = forward.finish(None if short is None else _listed(short, cells), problem.dtype)
+        real = real_dtype(problem.dtype)
+        results = [(x.to(real) if x.is_floating_point() else x).to(device) for x in results]
+        return results, [lattice, labels]
+
+    def backward(
+        self,
+        library: Library,
+        problem: Problem,
+        inputs: Inputs,
+        state: Inputs,
+        incoming: Tensor,
+        needed: Sequence[bool],
+    ) -> Sequence[Tensor | None]:
+        backward = Backward(library, _short_problem(problem), state[0], incoming.cpu().double())
+        occupied, clamp = _selected(backward, "select_occupied"), problem.options.clamp
+        with _plain_torch(incoming.device, with_autograd=True):
+            totals = {i: self.new_total(inputs[i]) for i, wanted in enumerate(needed) if wanted}
+            for cells, tile, parts in self._tiles(backward, problem, inputs, state[1], occupied):
+                limit = clamp * incoming.detach().abs()[tile.utterance, None] if clamp else None
+                leaves = [parts[i].requires_grad_() for i in totals]
+                short = self.short_rows(problem, parts, tile, limit)
+                rows = short.detach().to(CPU, copy=True).contiguous()
+                backward.write(_listed(rows, cells), rows.data_ptr())  # their gradient, in place
+                found = torch.autograd.grad(short, leaves, rows.to(short.device), allow_unused=True)
+                spoiled = torch.isnan(rows[:, :1])
+                for (i, total), gradient in zip(totals.items(), found):
+                    source = self.sources(tile)[i]
+                    if gradient is None:  # of am or lm, if its share is 0
+                        continue
+                    if source is None:
+                        total += gradient
+                        continue
+                    if spoiled.any():  # A NaN cost spoils whole rows, and not just their arcs.
+                        gradient = gradient.masked_fill(spoiled.to(total.device), math.nan)
+                    self.add_rows(total.view(-1, total.shape[-1]), source, gradient)
+        return [totals.get(i) for i in range(len(inputs))]
+
+    def new_total(self, source: Tensor) -> Tensor:
+        return torch.zeros(source.shape, dtype=real_dtype(source.dtype), device=source.device)
+
+    def add_rows(self, total: Tensor, rows: Tensor, gradient: Tensor) -> None:
+        add_rows(total, rows, gradient)
+
+
+def add_rows(total: Tensor, rows: Tensor, values: Tensor) -> None:
+    """By whichever of torch's two ways sums in a fixed order on this device."""
+    if total.is_cuda:
+        total.index_put_((rows,), values, accumulate=True)
+    else:
+        total.index_add_(0, rows, values)
+
+
+def _read_rows(tensor: Tensor, rows: Tensor) -> Tensor:
+    """By their index among all its rows. A strided tensor is not copied whole."""
+    if tensor.is_contiguous():
+        return tensor.view(-1, tensor.shape[-1]).index_select(0, rows)
+    index = []
+    for size in reversed(tensor.shape[:-1]):
+        index.append(rows % size)
+        rows = rows // size
+    return tensor[tuple(reversed(index))]
+
+
+def _with_durations(problem: Problem, rows: Tensor, apart: Any, tile: _Tile, limit: Any) -> Tensor:
+    """The short rows of whole rows of scores. `limit` bounds each row's gradient for the tokens."""
+    tokens, durations = rows[:, : problem.vocabulary], rows[:, problem.vocabulary :]
+    if limit is not None:
+        tokens.register_hook(lambda gradient: torch.max(torch.min(gradient, limit), -limit))
+    short = _shorten(problem, tokens, tile)
+    if problem.options.durations is None:
+        return short
+    return torch.cat([short, _wide(durations if apart is None else apart)], 1)
+
+
+class SlowRows(_ShortRows):
+    def sources(self, tile: _Tile) -> Sequence[Tensor | None]:
+        return tile.cell, tile.cell
+
+    def short_rows(self, problem: Problem, parts: Inputs, tile: _Tile, limit: Any) -> Tensor:
+        return _with_durations(problem, parts[0], parts[1], tile, limit)
+
+    # Each row has one cell, so nothing is summed, and half precision needs no float32 copy.
+    def new_total(self, source: Tensor) -> Tensor:
+        return torch.zeros(source.shape, dtype=source.dtype, device=source.device)
+
+    def add_rows(self, total: Tensor, rows: Tensor, gradient: Tensor) -> None:
+        total[rows] = gradient.to(total.dtype)
+
+
+class SlowJoint(_ShortRows):
+    def sources(self, tile: _Tile) -> Sequence[Tensor | None]:
+        return tile.frame, tile.position, None, None, None
+
+    def short_rows(self, problem: Problem, parts: Inputs, tile: _Tile, limit: Any) -> Tensor:
+        (encoder, predictor, weight, bias, seed), options = parts, problem.options
+        sums, split = encoder + predictor, options.tanh_from
+        units = activate(options.activation, sums[:, :split])
+        if split < sums.shape[1]:
+            units = torch.cat([units, sums[:, split:].tanh()], 1)
+        if seed is not None:
+            units = drop(units, options.dropout, seed, tile.live_cell)
+        return _with_durations(problem, linear(units, weight, bias), None, tile, limit)
+
+
+class SlowSums(_ShortRows):
+    def sources(self, tile: _Tile) -> Sequence[Tensor | None]:
+        return tile.frame, tile.position, None
+
+    def short_rows(self, problem: Problem, parts: Inputs, tile: _Tile, limit: Any) -> Tensor:
+        """The mix of three log-softmaxes, as log-weights."""
+        am, lm = _wide(parts[0]), _wide(parts[1])
+        unigram = 0 if parts[2] is None else _wide(parts[2])
+        options, mixed = problem.options, am.new_zeros((len(am), _BIG_BLANKS))
+        terms: Any = (
+            (sum_scale(options), am, lm),
+            (options.lm_only_scale, lm, 0),
+            (options.am_only_scale, am, unigram),
+        )
+        for scale, left, right in terms:
+            if scale != 0:  # 0 times -inf would be NaN
+                short = _shorten(problem, left + right, tile)
+                no_arcs = (short == -math.inf).all(1, keepdim=True)
+                mixed = mixed + scale * short.log_softmax(1).masked_fill(no_arcs, -math.inf)
+        return mixed
+
+
+class OnTheCpu(Passes):
+    """For an operation whose inputs are already as small as arcs."""
+
+    def __init__(self, passes: Passes) -> None:
+        self.passes, self.state_count = passes, passes.state_count
+
+    def new_state(self, problem: Problem, device: torch.device) -> list[Tensor]:
+        return self.passes.new_state(problem, CPU)
+
+    def forward(
+        self, library: Library, problem: Problem, inputs: Inputs, indices: Indices, state: Inputs
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        refuse_capture(inputs[0].device)
+        results, state = self.passes.forward(
+            library, problem, [x.cpu() for x in inputs], indices, state
+        )
+        return [x.to(inputs[0].device) for x in results], state
+
+    def backward(
+        self,
+        library: Library,
+        problem: Problem,
+        inputs: Inputs,
+        state: Inputs,
+        incoming: Tensor,
+        needed: Sequence[bool],
+    ) -> Sequence[Tensor | None]:
+        gradients = self.passes.backward(library, problem, inputs, state, incoming.cpu(), needed)
+        return [x if x is None else x.to(incoming.device) for x in gradients]

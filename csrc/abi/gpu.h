@@ -20,17 +20,20 @@ enum {
   WRNNT_REFUSED_IMAGE = -22,   // the driver has another lasting reason, such as a wrong target
   WRNNT_TRY_AGAIN = -23,       // the reason may pass, as a full GPU does
   WRNNT_NOT_LOADED = -24,      // a launch on a GPU that has no device code
-  WRNNT_TOO_MANY_BLOCKS = -25
+  WRNNT_TOO_MANY_BLOCKS = -25,
+  WRNNT_OTHER_CONTEXT = -26  // a launch in a CUDA context that is neither primary nor green
 };
 
 // Looks up the driver's calls in a library that torch has already loaded, such as "libcuda.so.1",
-// "nvcuda.dll", "libamdhip64.so.6" or "amdhip64_7.dll". It never loads one: a second HIP runtime
-// would know none of torch's memory. Binding the same library again does nothing.
+// "nvcuda.dll" or "amdhip64_7.dll", or on Linux in the libraries that this one links. It never
+// loads one: a second HIP runtime would know none of torch's memory. Binding the same library again
+// does nothing.
 WRNNT_API int wrnnt_gpu_bind(int driver, const char* library, char* message, int capacity);
 
 // Loads every kernel of an image on a GPU: a fat binary, PTX whose last byte is NUL, or the bare
 // AMD code object for that GPU's target. After success the image must stay in memory for good,
-// and it replaces any earlier one. A failure changes nothing.
+// and it replaces any earlier one. A failure changes nothing. For HIP it must lie within one memory
+// mapping.
 //
 // Any thread may call it, whatever its context or device, and during a graph capture.
 WRNNT_API int wrnnt_gpu_load(int gpu, const void* image, long long size, char* message,

@@ -1,7 +1,8 @@
 // A stand-in for the CUDA driver, with warps of 32 lanes. It has only calls that driver 418 has.
 //
-// As in the real one, a thread starts with no context, modules and streams belong to one context,
-// and a child that was forked after cuInit can use nothing.
+// As in the real one, a thread starts with no context, and a child that was forked after cuInit can
+// use nothing. Modules belong to a primary context and serve its green contexts too, but no context
+// from cuCtxCreate. Each context has a stream 0 of its own.
 #include <stdio.h>
 #include <unistd.h>
 
@@ -17,11 +18,14 @@ constexpr int kJitErrorLog = 5, kJitErrorLogSize = 6, kInvalidPtx = 218;
 
 struct Context {
   int gpu;
-} primary_contexts[kGpus] = {{0}, {1}, {2}};
+  enum Kind { kPrimary, kGreen, kCreated } kind;
+} primary_contexts[kGpus] = {
+    {0, Context::kPrimary}, {1, Context::kPrimary}, {2, Context::kPrimary}};
 
 std::atomic<int> initialized_by;
 thread_local Context* stack[16];
 thread_local int depth;
+thread_local Context* last_launch_context;
 
 int enter(const char* call) {
   return initialized_by != getpid() ? kNotInitialized : planned_error(call);
@@ -70,6 +74,11 @@ EXPORT int cuCtxGetCurrent(Context** context) {
   return 0;
 }
 
+EXPORT int cuCtxGetDevice(int* device) {
+  if (const int error = enter_context(__func__)) return error;
+  return *device = current_gpu(), 0;
+}
+
 EXPORT int cuCtxPushCurrent_v2(Context* context) {
   if (const int error = enter(__func__)) return error;
   if (!context || depth == sizeof stack / sizeof *stack) return kInvalidValue;
@@ -88,7 +97,7 @@ EXPORT int cuThreadExchangeStreamCaptureMode(int* mode) {
   return exchange_capture_mode(mode);
 }
 
-EXPORT int cuModuleLoadDataEx(Module** module, const void*, unsigned count, int* options,
+EXPORT int cuModuleLoadDataEx(Module** module, const void* image, unsigned count, int* options,
                               void** values) {
   const int error = enter_context(__func__);
   if (error == kInvalidPtx) {
@@ -100,7 +109,10 @@ EXPORT int cuModuleLoadDataEx(Module** module, const void*, unsigned count, int*
     }
     snprintf(log, size, "ptxas: line 1 is wrong");
   }
-  return error ? error : load_module(current_gpu(), module);
+  if (error) return error;
+  // Stricter than the real driver: any other context could end while the module is in use.
+  if (stack[depth - 1]->kind != Context::kPrimary) return kInvalidContext;
+  return load_module(current_gpu(), image, module);
 }
 
 EXPORT int cuModuleUnload(Module* module) {
@@ -123,6 +135,8 @@ EXPORT int cuLaunchKernel(Function* function, unsigned bx, unsigned by, unsigned
                           unsigned ty, unsigned tz, unsigned shared_bytes, Stream* stream,
                           void** arguments, void** extra) {
   if (const int error = enter_context(__func__)) return error;
+  if (stack[depth - 1]->kind == Context::kCreated) return kInvalidHandle;
+  last_launch_context = stack[depth - 1];
   return launch(current_gpu(),
                 {function, {bx, by, bz}, {tx, ty, tz}, shared_bytes, stream, arguments, extra}, 32);
 }
@@ -134,3 +148,7 @@ EXPORT int cuMemHostGetDevicePointer_v2(void** address, void* pinned, unsigned f
 
 // The GPU of the calling thread's context, or -1 if it has none.
 EXPORT int emulator_cuda_gpu() { return depth ? current_gpu() : -1; }
+EXPORT Context* emulator_last_context() { return last_launch_context; }
+EXPORT Context* emulator_new_context(int gpu, int green) {
+  return new Context{gpu, green ? Context::kGreen : Context::kCreated};
+}

@@ -51,6 +51,34 @@ unsigned long long free_bytes = 16ull << 30;
 int thread_limit = 1024;
 std::atomic<int> modules, launches;
 std::atomic<Function*> latest_function;
+std::atomic<const void*> last_image;
+
+// Host memory that a test has registered, which kernels must reach at another address. They work on
+// a copy, and meanwhile the host's address holds rubbish, which they must leave alone.
+struct Registered {
+  char *host, *device;
+  size_t size;
+  Registered* earlier;
+}* registered;
+constexpr char kRubbish = 0x5a;
+
+void hide_registered_memory() {
+  for (const Registered* block = registered; block; block = block->earlier) {
+    memcpy(block->device, block->host, block->size);
+    memset(block->host, kRubbish, block->size);
+  }
+}
+
+int restore_registered_memory() {
+  int error = 0;
+  for (const Registered* block = registered; block; block = block->earlier) {
+    for (size_t i = 0; i < block->size; ++i) {
+      if (block->host[i] != kRubbish) error = kIllegalAddress;
+    }
+    memcpy(block->host, block->device, block->size);
+  }
+  return error;
+}
 
 // The driver allocates for a module, and again for a kernel that it loads lazily.
 int allocate() {
@@ -92,10 +120,11 @@ int exchange_capture_mode(int* mode) {
   return 0;
 }
 
-int load_module(int gpu, Module** module) {
+int load_module(int gpu, const void* image, Module** module) {
   if (const int error = allocate()) return error;
   *module = new Module{gpu};
   ++modules;
+  last_image = image;
   return 0;
 }
 
@@ -125,6 +154,10 @@ int get_function_attribute(int* value, int attribute, const Function& function) 
 
 int device_address(void** address, void* pinned, unsigned flags) {
   *address = pinned;
+  for (const Registered* block = registered; block; block = block->earlier) {
+    const size_t offset = reinterpret_cast<size_t>(pinned) - reinterpret_cast<size_t>(block->host);
+    if (offset < block->size) *address = block->device + offset;
+  }
   return pinned && !flags ? 0 : kInvalidValue;
 }
 
@@ -140,8 +173,9 @@ int launch(int gpu, const Launch& call, int lanes) {
   strcpy(last_launch.kernel, call.function->name);
   ++launches;
   ++call.function->launches;
+  hide_registered_memory();
   run(call.function->kernel, call.arguments[0], blocks, threads, lanes);
-  return 0;
+  return restore_registered_memory();
 }
 
 // What tests control and observe. Only what observes launches is safe from several threads.
@@ -157,12 +191,24 @@ EXPORT void emulator_set_free_mebibytes(int count) { free_bytes = (1ull << 20) *
 EXPORT void emulator_limit_threads(int count) { thread_limit = count; }
 EXPORT Stream* emulator_new_stream(int gpu) { return new Stream{gpu}; }
 
+EXPORT void emulator_register(char* host, size_t size) {
+  registered = new Registered{host, new char[size], size, registered};
+}
+EXPORT void emulator_unregister_all() {
+  while (const Registered* block = registered) {
+    registered = block->earlier;
+    delete[] block->device;
+    delete block;
+  }
+}
+
 EXPORT void emulator_begin_capture() { capturing = true, capture_spoiled = false; }
 // Whether the capture is whole.
 EXPORT int emulator_end_capture() { return capturing = false, !capture_spoiled; }
 EXPORT int emulator_capture_mode() { return capture_mode; }
 
 EXPORT int emulator_modules() { return modules; }
+EXPORT const void* emulator_last_image() { return last_image; }
 EXPORT int emulator_launches() { return launches; }
 // The names of the loaded kernels that have not been launched, one by one, and then null.
 EXPORT const char* emulator_unused_kernel(int index) {

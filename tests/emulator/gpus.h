@@ -21,10 +21,12 @@ enum Error {
   kOutOfMemory = 2,
   kNotInitialized = 3,
   kInvalidDevice = 101,
+  kInvalidImage = 200,
   kInvalidContext = 201,
   kNoBinaryForGpu = 209,
   kInvalidHandle = 400,
   kNotFound = 500,
+  kIllegalAddress = 700,
   kOutOfResources = 701,
   kCaptureUnsupported = 900,
 };
@@ -61,7 +63,7 @@ unsigned long long free_memory();
 
 // `gpu` is the calling thread's current one.
 int exchange_capture_mode(int* mode);
-int load_module(int gpu, Module** module);
+int load_module(int gpu, const void* image, Module** module);
 int unload_module(Module* module);
 int get_function(Function** function, const Module& module, const char* name);
 int get_function_attribute(int* value, int attribute, const Function& function);

@@ -2,9 +2,11 @@
 //
 // It takes the strictest behaviour of any release. An error stays until it is read, as in HIP 7.
 // Asking for a kernel while another device is current aborts the process, and a full GPU is
-// reported as code for the wrong target, as in HIP 6.
+// reported as code for the wrong target, as in HIP 6. An image must lie within one memory mapping,
+// as in ROCm's nightlies.
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "gpus.h"
 
@@ -26,6 +28,23 @@ void require(bool condition, const char* fault) {
   if (condition) return;
   fprintf(stderr, "emulator: %s\n", fault);
   abort();
+}
+
+// An ELF file ends with its table of sections. Only Linux lists its mappings.
+bool spans_mappings(const char* image) {
+  unsigned long long table = 0, start = 0, stop = 0;
+  unsigned short entry_size = 0, entries = 0;
+  memcpy(&table, image + 40, 8);
+  memcpy(&entry_size, image + 58, 2);
+  memcpy(&entries, image + 60, 2);
+  const unsigned long long first = reinterpret_cast<size_t>(image);
+  const unsigned long long end = first + table + entry_size * entries;
+  FILE* maps = fopen("/proc/self/maps", "r");
+  if (!maps) return false;
+  bool spans = false;
+  while (fscanf(maps, "%llx-%llx%*[^\n]", &start, &stop) == 2) spans |= first < stop && stop < end;
+  fclose(maps);
+  return spans;
 }
 
 }  // namespace
@@ -63,9 +82,10 @@ EXPORT int hipThreadExchangeStreamCaptureMode(int* mode) {
   return call(__func__, [&] { return exchange_capture_mode(mode); });
 }
 
-EXPORT int hipModuleLoadData(Module** module, const void*) {
-  return call(__func__, [&] {
-    const int error = load_module(current_gpu, module);
+EXPORT int hipModuleLoadData(Module** module, const char* image) {
+  return call(__func__, [&]() -> int {
+    if (spans_mappings(image)) return kInvalidImage;
+    const int error = load_module(current_gpu, image, module);
     return error == kOutOfMemory ? kNoBinaryForGpu : error;
   });
 }

@@ -17,7 +17,9 @@ PTX = b".version 6.4\n.target sm_37\n\0"
 def open_driver(path):
     """Loads a stand-in. Its emulator_* functions, which tests use, are in gpus.cpp."""
     driver = ctypes.CDLL(os.path.abspath(path))
-    driver.emulator_new_stream.restype = driver.emulator_last_stream.restype = ctypes.c_void_p
+    for handle in ("new_stream", "last_stream", "new_context", "last_context", "last_image"):
+        getattr(driver, f"emulator_{handle}").restype = ctypes.c_void_p
+    driver.emulator_register.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
     driver.emulator_last_kernel.restype = driver.emulator_unused_kernel.restype = ctypes.c_char_p
     return driver
 

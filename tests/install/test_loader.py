@@ -152,7 +152,7 @@ def test_the_driver_is_asked(fake, pretend, monkeypatch):
     ("system", "hip", "name"),
     [
         ("linux", None, "libcuda.so.1"),
-        ("linux", (6, 2), "libamdhip64.so.6"),
+        ("linux", (6, 2), torch._C.__file__),
         ("win32", None, "nvcuda.dll"),
         ("win32", (7, 2), "amdhip64_7.dll"),
     ],

@@ -7,6 +7,10 @@ WRNNT_API int test_launch(int gpu, void* stream, int kernel, long long blocks, i
                        arguments);
 }
 
+WRNNT_API int test_device_address(int gpu, void* pinned, void** address) {
+  return wrnnt::device_address({nullptr, nullptr, gpu, 0}, pinned, address);
+}
+
 WRNNT_API int test_max_threads(int gpu, int kernel) {
   return wrnnt::max_threads({nullptr, nullptr, gpu, 0}, wrnnt::Kernel(kernel));
 }

@@ -75,6 +75,47 @@ def on_a_device_that_is_not_current():
     assert torch.cuda.current_device() == 0
 
 
+def after_slow_work(inputs, incoming):
+    """Its logits are NaN for any kernel that does not wait for torch's."""
+    for _ in range(3):  # the first also loads the kernels, which may wait for the GPU
+        inputs[0].detach().fill_(math.nan)
+        torch.cuda._sleep(100_000_000)
+        inputs[0].detach().zero_()
+        verify(*step(inputs, incoming))
+
+
+def in_a_green_context():
+    arguments = ready()
+    green = torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
+    green.set_context()
+    # torch does not carry the context to autograd's thread, and so races with itself there.
+    with torch.autograd.set_multithreading_enabled(False):
+        after_slow_work(*arguments)
+    green.pop_context()
+    torch.cuda.synchronize()
+    del green
+    after_slow_work(*arguments)
+
+
+def on_a_green_context_s_stream():
+    arguments = ready()
+    green = torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
+    with torch.cuda.stream(green.Stream()):
+        after_slow_work(*arguments)
+
+
+def with_registered_pinned_memory():
+    """Run with an allocator that pins by registering. Kernels read and write such memory here."""
+    (logits, *integers), incoming = ready()
+    for rest in integers, [x.cpu() for x in integers]:
+        costs = warp_rnnt.rnnt_loss(logits, *rest, from_logits=True)
+        verify(costs, torch.autograd.grad(costs, logits, incoming)[0])
+    try:
+        warp_rnnt.rnnt_loss(logits, integers[0] + VOCABULARY, *integers[1:], from_logits=True)
+    except ValueError as error:
+        return str(error)
+
+
 def inside_a_graph_capture():
     graph = torch.cuda.CUDAGraph()
     arguments = ready()

@@ -20,6 +20,7 @@ class Status(enum.IntEnum):
     TRY_AGAIN = -23
     NOT_LOADED = -24
     TOO_MANY_BLOCKS = -25
+    OTHER_CONTEXT = -26
 
 
 def kernel_names():
@@ -43,5 +44,6 @@ def open_launcher(path):
     library = ctypes.CDLL(str(path))
     integer = ctypes.c_int
     library.test_launch.argtypes = [integer, ctypes.c_void_p, integer, ctypes.c_longlong, integer]
+    library.test_device_address.argtypes = [integer, ctypes.c_void_p, ctypes.c_void_p]
     library.test_status_text.restype = ctypes.c_char_p
     return library

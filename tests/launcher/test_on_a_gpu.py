@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from harness import needs_torch
 
 from .launcher import Status
 
@@ -16,13 +17,13 @@ alone = pytest.mark.skipif(
 )
 
 
-def first_use(name):
+def first_use(name, **variables):
     import warp_rnnt
 
     folders = [str(Path(warp_rnnt.__file__).parents[1]), os.environ.get("PYTHONPATH")]
     done = subprocess.run(
         [sys.executable, str(Path(__file__).with_name("first_use.py")), name],
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, folders))},
+        env={**os.environ, **variables, "PYTHONPATH": os.pathsep.join(filter(None, folders))},
         capture_output=True,
         text=True,
         timeout=300,
@@ -48,6 +49,25 @@ def test_the_first_call_gives_the_right_loss(name):
     if "not_current" in name and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     first_use(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [("in_a_green_context", "set_context"), ("on_a_green_context_s_stream", "Stream")],
+)
+def test_a_loss_waits_for_torch_s_work_in_a_green_context(name, method):
+    import torch
+
+    green = pytest.importorskip("torch.cuda.green_contexts")
+    if torch.version.hip or not green.SUPPORTED or not hasattr(green.GreenContext, method):
+        pytest.skip(f"this torch has no GreenContext.{method}")
+    first_use(name)
+
+
+@needs_torch(2, 2, "pinning by registering")
+def test_kernels_reach_memory_that_torch_pinned_by_registering():
+    setting = "pinned_use_cuda_host_register:True"
+    assert "labels" in first_use("with_registered_pinned_memory", PYTORCH_CUDA_ALLOC_CONF=setting)
 
 
 def test_bad_images_are_explained_and_harm_nothing():

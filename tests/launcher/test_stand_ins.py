@@ -1,15 +1,20 @@
 """The launcher against stand-ins for the CUDA driver and the HIP runtime. No GPU takes part."""
 
 import ctypes
+import gc
+import mmap
 import os
 import re
 import shutil
+import struct
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from emulator import build, stand_in
 from emulator.stand_in import IMAGES, PTX
+
+from warp_rnnt._install import host
 
 from . import launcher
 from .launcher import Status
@@ -18,6 +23,7 @@ pytestmark = pytest.mark.skipif(not build.POSSIBLE, reason=build.NEEDS)
 LOAD = {"cuda": "cuModuleLoadDataEx", "hip": "hipModuleLoadData"}
 GET = {"cuda": "cuModuleGetFunction", "hip": "hipModuleGetFunction"}
 LAUNCH = {"cuda": "cuLaunchKernel", "hip": "hipModuleLaunchKernel"}
+ADDRESS = {"cuda": "cuMemHostGetDevicePointer_v2", "hip": "hipHostGetDevicePointer"}
 OK = (0, "")
 
 
@@ -50,6 +56,21 @@ class Process:
         assert self.driver.cuInit(0) == 0
         assert self.driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), gpu) == 0
         assert self.driver.cuCtxPushCurrent_v2(context) == 0
+
+    def push_new_context(self, gpu, green):
+        context = self.driver.emulator_new_context(gpu, green)
+        assert self.driver.cuInit(0) == 0
+        assert self.driver.cuCtxPushCurrent_v2(ctypes.c_void_p(context)) == 0
+        return context
+
+    def current_context(self):
+        context = ctypes.c_void_p()
+        assert self.driver.cuCtxGetCurrent(ctypes.byref(context)) == 0
+        return context.value
+
+    def device_address(self, pinned, gpu=0):
+        address = ctypes.c_void_p(1)
+        return self.launcher.test_device_address(gpu, pinned, ctypes.byref(address)), address.value
 
     def thread_state(self):
         """What torch would find: its device in each API, its capture mode, and any error left."""
@@ -159,6 +180,96 @@ def test_a_thread_with_no_context_keeps_only_that_of_torch_s_current_device(proc
     assert process.load(gpu) == OK
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(on_a_new_thread).result() == (0, kept)
+
+
+@only("cuda")
+@pytest.mark.parametrize("loaded_first", [True, False])
+def test_a_green_context_gets_the_launches_of_its_own_gpu(process, loaded_first):
+    if loaded_first:
+        assert process.load(gpu=1) == OK
+    green = process.push_new_context(gpu=1, green=True)
+    if not loaded_first:
+        assert process.load(gpu=1) == OK
+    assert process.launch(gpu=1) == 0
+    assert process.driver.emulator_last_context() == green
+
+    assert (process.load(gpu=2), process.launch(gpu=2)) == (OK, 0)
+    assert process.driver.emulator_last_gpu() == 2
+    assert process.current_context() == green
+
+
+@only("cuda")
+def test_autograd_s_thread_uses_the_primary_context_as_torch_does_there(process):
+    process.make_current(0)
+    primary = process.current_context()
+    process.push_new_context(gpu=0, green=True)
+    assert process.load() == OK
+    with ThreadPoolExecutor(1) as pool:
+        backward = pool.submit(lambda: (process.launch(), process.driver.emulator_last_context()))
+    assert backward.result() == (0, primary)
+
+
+@only("cuda")
+def test_another_library_s_context_is_an_error_and_not_a_race(process):
+    assert process.load() == OK
+    theirs = process.push_new_context(gpu=0, green=False)
+    assert process.launch() == Status.OTHER_CONTEXT
+    assert b"primary context" in process.launcher.test_status_text(Status.OTHER_CONTEXT)
+    assert (process.driver.emulator_launches(), process.current_context()) == (0, theirs)
+
+
+def test_pinned_memory_has_the_address_that_the_driver_gives(process):
+    memory = ctypes.create_string_buffer(64)
+    pinned, before = ctypes.addressof(memory), process.thread_state()
+    assert process.device_address(pinned, gpu=1) == (Status.NOT_LOADED, None)
+    assert process.load(gpu=1) == OK
+    assert process.device_address(None, gpu=1) == (0, None)
+    assert process.device_address(pinned, gpu=1) == (0, pinned)
+
+    process.driver.emulator_register(pinned, len(memory))
+    status, moved = process.device_address(pinned, gpu=1)
+    assert status == 0 and moved not in (None, pinned)
+    assert process.device_address(pinned + 8, gpu=1) == (0, moved + 8)
+    process.fail(ADDRESS[process.kind], 1)
+    assert process.device_address(pinned, gpu=1)[0] == 1
+    assert process.thread_state() == before
+
+
+@only("hip")
+def test_the_runtime_is_torch_s_though_another_has_hip_s_name(unbound, monkeypatch):
+    import torch
+
+    from warp_rnnt._install import runtime
+    from warp_rnnt._install.selection.machine import Torch
+
+    # A copy in torch's wheel need not have the usual name, which the system's copy then answers to.
+    other = stand_in.open_driver(build.idle_driver("libamdhip64.so.6"))
+    own = build.idle_driver("libamdhip64-of-torch.so")
+    linking = ["-Wl,--no-as-needed", str(own), f"-Wl,-rpath,{own.parent}"]
+    extension = build.shared_library("_C.so", [("tests/emulator/idle.cpp", [])], linking)
+    ctypes.CDLL(str(extension))
+    monkeypatch.setattr(torch._C, "__file__", str(extension))
+
+    host.bind_driver(unbound.launcher, "rocm", runtime.driver_name(Torch("2.6.0", None, (6, 2))))
+    assert (unbound.load(), unbound.launch()) == (OK, 0)
+    assert (stand_in.open_driver(own).emulator_launches(), other.emulator_launches()) == (1, 0)
+
+
+@only("hip")
+def test_an_image_that_spans_two_mappings_is_loaded_from_a_lasting_copy(process):
+    size = 8 * mmap.PAGESIZE
+    image = struct.pack("<4s36xQ10xHH2x", b"\x7fELF", size - 64, 64, 1).ljust(size, b"x")
+    # Advice about one page splits its mapping, as another library's can split the heap.
+    start = ctypes.cast(image, ctypes.c_void_p).value
+    page = ctypes.c_void_p(start // mmap.PAGESIZE * mmap.PAGESIZE + 4 * mmap.PAGESIZE)
+    assert ctypes.CDLL(None).madvise(page, ctypes.c_size_t(1), mmap.MADV_DONTDUMP) == 0
+    assert process.load(image=image)[0] == Status.DAMAGED_IMAGE
+
+    host.load_image(process.launcher, 0, image)
+    gc.collect()
+    kept = process.driver.emulator_last_image()
+    assert kept != start and ctypes.string_at(kept, size) == image
+    assert process.launch() == 0
 
 
 def test_new_threads_bind_load_and_launch_at_once(unbound):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
+import os
 import struct
 from pathlib import Path
 
@@ -14,6 +16,9 @@ NO_DRIVER, MISSING_SYMBOL, OTHER_DRIVER, BAD_GPU = -16, -17, -18, -19
 JIT_FAILED, TRY_AGAIN = -21, -23
 
 _MESSAGE_BYTES = 1024
+
+# The driver may read a loaded image for as long as the process lives.
+_images: list[mmap.mmap] = []
 
 
 class LoadError(Exception):
@@ -43,16 +48,21 @@ def open_library(path: Path) -> ctypes.CDLL:
 
 
 def bind_driver(library: ctypes.CDLL, platform: str, driver: str) -> None:
-    """Point the launcher at the driver, or HIP runtime, that torch has loaded under that name."""
+    """Point the launcher at the driver, or HIP runtime, that torch has loaded."""
     message = ctypes.create_string_buffer(_MESSAGE_BYTES)
-    status = library.wrnnt_gpu_bind(_DRIVERS[platform], driver.encode(), message, len(message))
+    status = library.wrnnt_gpu_bind(_DRIVERS[platform], os.fsencode(driver), message, len(message))
     _check(status, message.value)
 
 
 def load_image(library: ctypes.CDLL, gpu: int, image: bytes) -> None:
-    """Load device code on a GPU. The caller keeps `image` alive for the rest of the process."""
+    """Load device code on a GPU, from a copy that is kept."""
+    # Newer HIP rejects an image that spans two memory mappings, as one on the heap can.
+    pages = mmap.mmap(-1, max(len(image), 1), access=mmap.ACCESS_COPY)
+    pages.write(image)
+    copy = (ctypes.c_char * len(image)).from_buffer(pages)
     message = ctypes.create_string_buffer(_MESSAGE_BYTES)
-    _check(library.wrnnt_gpu_load(gpu, image, len(image), message, len(message)), message.value)
+    _check(library.wrnnt_gpu_load(gpu, copy, len(image), message, len(message)), message.value)
+    _images.append(pages)
 
 
 def _check(status: int, message: bytes) -> None:

@@ -50,10 +50,12 @@ def describe_device(index: int) -> Machine:
 
 
 def driver_name(build: Torch) -> str:
-    """The library that torch launches through. HIP's bare name could find a second runtime."""
+    """The loaded library in which to look up the calls that torch launches through."""
     if sys.platform == "win32":
         return f"amdhip64_{build.hip[0]}.dll" if build.hip else "nvcuda.dll"
-    return f"libamdhip64.so.{build.hip[0]}" if build.hip else "libcuda.so.1"
+    # A process may hold several HIP runtimes, and any of them may answer to HIP's name. A look-up
+    # in torch's own library finds the one that torch links.
+    return torch._C.__file__ if build.hip else "libcuda.so.1"
 
 
 def release_cached_memory() -> None:

@@ -70,6 +70,7 @@ const char* find_calls(Driver& driver) {
     find(driver.cuda_get_device, "cuDeviceGet");
     find(driver.cuda_retain_primary_context, "cuDevicePrimaryCtxRetain");
     find(driver.cuda_current_context, "cuCtxGetCurrent");
+    find(driver.cuda_context_device, "cuCtxGetDevice");
     find(driver.cuda_push_context, "cuCtxPushCurrent_v2");
     find(driver.cuda_pop_context, "cuCtxPopCurrent_v2");
     find(driver.cuda_load_module, "cuModuleLoadDataEx");

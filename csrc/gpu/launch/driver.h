@@ -26,6 +26,7 @@ struct Driver {
   int (*cuda_get_device)(int* device, int gpu);
   int (*cuda_retain_primary_context)(void** context, int device);
   int (*cuda_current_context)(void** context);
+  int (*cuda_context_device)(int* device);
   int (*cuda_push_context)(void* context);
   int (*cuda_pop_context)(void** context);
   int (*cuda_load_module)(void** module, const void* image, unsigned count, int* options,
@@ -45,7 +46,7 @@ struct Driver {
   const char* error_text(int error) const;
 
   // Runs `work` with the GPU current, then restores the thread's device. Returns the first error.
-  // `context` is the GPU's primary context, where torch's memory is; HIP has none.
+  // `context` is the GPU's primary context; HIP has none.
   template <typename Work>
   int on_gpu(int gpu, void* context, Work work) const {
     if (!hip) return in_cuda_context(gpu, context, work);

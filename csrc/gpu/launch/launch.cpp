@@ -4,6 +4,28 @@
 #include "gpu/launch/module.h"
 
 namespace wrnnt {
+namespace {
+
+constexpr int kInvalidContext = 201, kInvalidHandle = 400;  // CUDA's
+
+// Runs `work` where torch would: in the thread's context if that is on this GPU. It may be a green
+// context, whose stream 0 is not the primary's, so leaving it would race with torch's kernels.
+template <typename Work>
+int beside_torch(const Driver& driver, int gpu, const Module& module, Work work) {
+  if (driver.hip) return driver.on_gpu(gpu, nullptr, work);
+  void* context = nullptr;
+  if (const int error = driver.cuda_current_context(&context)) return error;
+  if (context == module.context) return work();
+  int device = 0;
+  if (!context || driver.cuda_context_device(&device) != 0 || device != module.device) {
+    return driver.on_gpu(gpu, module.context, work);
+  }
+  // A context from cuCtxCreate shares no modules with the primary one.
+  const int error = work();
+  return error == kInvalidContext || error == kInvalidHandle ? WRNNT_OTHER_CONTEXT : error;
+}
+
+}  // namespace
 
 int launch(const wrnnt_device& device, Kernel kernel, long long blocks, int threads,
            const void* arguments) {
@@ -16,7 +38,7 @@ int launch(const wrnnt_device& device, Kernel kernel, long long blocks, int thre
     return WRNNT_TOO_MANY_BLOCKS;
   }
   void* parameters[] = {const_cast<void*>(arguments)};
-  return driver.on_gpu(device.gpu, module->context, [&] {
+  return beside_torch(driver, device.gpu, *module, [&] {
     return driver.launch_kernel(module->functions[int(kernel)].handle, unsigned(blocks), 1, 1,
                                 unsigned(threads), 1, 1, 0, device.stream, parameters, nullptr);
   });
@@ -28,8 +50,8 @@ int device_address(const wrnnt_device& device, void* pinned, void** address) {
   const Module* module = loaded_module(device.gpu);
   if (!module) return WRNNT_NOT_LOADED;
   const Driver& driver = *bound_driver();
-  return driver.on_gpu(device.gpu, module->context,
-                       [&] { return driver.device_address(address, pinned, 0); });
+  return beside_torch(driver, device.gpu, *module,
+                      [&] { return driver.device_address(address, pinned, 0); });
 }
 
 int max_threads(const wrnnt_device& device, Kernel kernel) {
@@ -62,6 +84,9 @@ const char* launch_status_text(int status) {
       return "no device code is loaded on this GPU";
     case WRNNT_TOO_MANY_BLOCKS:
       return "the batch needs more threads than this GPU can launch at once; split it";
+    case WRNNT_OTHER_CONTEXT:
+      return "another library has made a CUDA context of its own current; pop it, or have that "
+             "library use the primary context, as pycuda.autoprimaryctx does";
   }
   const Driver* driver = bound_driver();
   return status > 0 && driver ? driver->error_text(status) : "unknown status";

@@ -14,7 +14,7 @@ enum class Kernel : int {
 
 // Queues a kernel on the device's stream, and returns 0 or a status. `arguments` points to the
 // kernel's one struct, which is copied. With no blocks it does nothing. The calling thread may have
-// any context or device, or none, and has the same device afterwards.
+// any device or none, and has the same one afterwards. A green context on the GPU is used.
 int launch(const wrnnt_device& device, Kernel kernel, long long blocks, int threads,
            const void* arguments);
 

@@ -58,7 +58,8 @@ class Attempt {
   Attempt(const Driver& driver, const void* image, Module& module)
       : driver_(driver), image_(image), module_(module) {}
 
-  // Returns 0 or the driver's error.
+  // Returns 0 or the driver's error. It loads in the primary context, whichever is current, since
+  // that outlives any green context and lends its modules to all of them.
   int run(int gpu) {
     if (const int error = find_context(gpu)) return error;
     return driver_.on_gpu(gpu, module_.context, [&] {
@@ -87,10 +88,9 @@ class Attempt {
  private:
   int find_context(int gpu) {
     if (driver_.hip) return 0;
-    int device = 0;
     if (const int error = driver_.cuda_init(0)) return error;
-    if (const int error = driver_.cuda_get_device(&device, gpu)) return error;
-    return driver_.cuda_retain_primary_context(&module_.context, device);
+    if (const int error = driver_.cuda_get_device(&module_.device, gpu)) return error;
+    return driver_.cuda_retain_primary_context(&module_.context, module_.device);
   }
 
   int load() {

@@ -12,6 +12,7 @@ struct Module {
   };
 
   void* context;  // the primary context, which owns the module; null for HIP
+  int device;     // CUDA's handle for the GPU
   Function functions[int(Kernel::kCount)];
 };
 

@@ -28,9 +28,8 @@ def test_after_torch_the_import_brings_the_loss_but_still_no_library():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["True", "0"]
 
 
-def test_the_cpu_imports_none_of_the_code_that_chooses_for_a_gpu(fake):
-    code = "import sys, warp_rnnt; warp_rnnt.backend('cpu'); print(*sys.modules)"
-    done = fake.run(fake.python, "-c", code)
+def test_loading_imports_none_of_the_code_that_only_explains(fake):
+    done = fake.run(fake.python, "-c", "import sys, warp_rnnt._install.gpu; print(*sys.modules)")
     ours = {name.split(".")[-1] for name in done.stdout.split() if name.startswith("warp_rnnt.")}
-    assert "loader" in ours, done.stderr
-    assert ours.isdisjoint({"advice", "choice", "gpu", "probe"})
+    assert "rules" in ours, done.stderr
+    assert ours.isdisjoint({"advice", "choice", "probe"})

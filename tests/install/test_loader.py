@@ -138,6 +138,14 @@ def test_the_choice_is_per_device(fake, pretend, reads):
     assert reads == ["cu118/kernels.fatbin", "cu130/kernels.fatbin"]
 
 
+def test_the_best_code_loads_without_importing_the_advice(fake, pretend, monkeypatch):
+    pretend(90, cuda="12.1")
+    fake.install_ptx()
+    fake.install("cu121")
+    monkeypatch.setitem(sys.modules, advice.__name__, None)  # which makes importing it an error
+    assert warp_rnnt.backend(GPU) == "cu121"
+
+
 def test_the_driver_is_asked(fake, pretend, monkeypatch):
     if WINDOWS:
         pytest.skip("a DLL does not see a variable that Python sets")

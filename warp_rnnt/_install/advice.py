@@ -1,4 +1,4 @@
-"""The commands that install or repair this package and its variants, and how to show them.
+"""What to tell a user whose GPU lacks its best code, and the commands that mend that.
 
 Anyone may register a name such as warp-rnnt-cu121 on a public index. So every command here has
 --no-index, which also turns off the indexes in the installer's own settings, and reads the index
@@ -14,12 +14,18 @@ import subprocess
 import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Sequence
+from typing import TYPE_CHECKING, Sequence
 
 from .._version import __version__
-from . import installed
+from . import host, installed
+from .selection.choice import PTX_NOTE, choose, remedies
 from .selection.fields import SelectionError
-from .selection.rules import Matrix, read_matrix
+from .selection.machine import list_gpus
+from .selection.rules import OVERRIDE, PTX, SOURCE, Matrix, Variant, rank, read_matrix
+from .selection.targets import is_jetson, platform_of
+
+if TYPE_CHECKING:  # the commands import this module, and must not import torch
+    from .gpu import Search
 
 WINDOWS = sys.platform == "win32"
 
@@ -59,21 +65,21 @@ def shell_line(command: Sequence[str]) -> str:
     return subprocess.list2cmdline(command) if WINDOWS else " ".join(map(shlex.quote, command))
 
 
-def run_install() -> str:
+def _run_install() -> str:
     """The words that send a user to `python -m warp_rnnt install`."""
     line = shell_line([sys.executable, "-m", "warp_rnnt", "install"])
     has_index = installed.matrix_or_empty().index
     return f"run: {line}" if has_index else f"run: {line} --find-links FOLDER{_ABOUT_FOLDER}"
 
 
-def run_installer(project: str) -> str:
+def _run_installer(project: str) -> str:
     """The words that have a user install one project, whatever `install` would choose."""
     index = installed.matrix_or_empty().index
     command = install_command(project, [project_page(index, project) if index else "FOLDER"])
     return f"run: {shell_line(command)}{'' if index else _ABOUT_FOLDER}"
 
 
-def run_build(platform: str) -> str:
+def _run_build(platform: str) -> str:
     """The words that have a user compile the sdist. It is a file, as its build needs an index."""
     sdist, index = f"warp_rnnt-{__version__}.tar.gz", installed.matrix_or_empty().index
     source = project_page(index, "warp-rnnt") if index else "where your warp-rnnt wheels are"
@@ -86,7 +92,7 @@ def repair_package() -> str:
     root = installed.GENERATED.parents[1]
     if not (os.path.exists(root / "noxfile.py") and os.path.exists(root / "csrc")):
         in_use = "\nFirst close the programs that use warp-rnnt: Windows locks a loaded library."
-        return f"To fix it, {run_installer('warp-rnnt')}{in_use if WINDOWS else ''}"
+        return f"To fix it, {_run_installer('warp-rnnt')}{in_use if WINDOWS else ''}"
     built = os.path.exists(installed.LIBRARY)
     state = "has an outdated or damaged build" if built else "is not built"
     cause = f"warp_rnnt is imported from the source checkout {root}, which {state}"
@@ -108,3 +114,122 @@ def load_matrix() -> Matrix:
         return read_matrix(installed.MATRIX)
     except SelectionError as error:
         raise SelectionError(f"{error}.\n{repair_package()}") from None
+
+
+def verdicts(search: Search) -> dict[str, str]:
+    """Why each installed variant does or does not serve this GPU."""
+    found = {}
+    for name, one in search.installed.items():
+        found[name] = search.failures.get(name, one.fault)
+        if search.named not in (None, name):
+            found[name] = f"not named by {OVERRIDE}"
+        elif not search.machine.gpus:
+            found[name] = "not tried: neither torch nor the kernel names this GPU's target"
+    usable = [name for name, verdict in found.items() if not verdict]
+    by_rule = choose(search.machine, search.built, available=usable).verdicts
+    return {name: verdict or by_rule[name] for name, verdict in found.items()}
+
+
+def warning(search: Search) -> str:
+    """Why the GPU has no code, or not its best, and what to do; empty if there is no need."""
+    if not search.queue or search.postponed:
+        return f"{_cause(search)}\n{_fix(search)}"
+    unasked_ptx = search.queue[0].variant.name == PTX and not search.named
+    return "\n".join(filter(None, [detour(search), ptx_notice(search) if unasked_ptx else ""]))
+
+
+def detour(search: Search) -> str:
+    """Why the variant in use is not the first choice; empty if it is."""
+    if not search.failures:
+        return ""
+    lines = [f"warp_rnnt uses {search.queue[0].variant.name}, since a better variant failed."]
+    lines += [f"  {name}: {cause}" for name, cause in search.failures.items()]
+    if _damaged_wheels(search):
+        lines.append(f"To fix it, {_run_install()}")
+    wheels = [f"warp-rnnt-{name}" for name in search.refused if name != SOURCE]
+    if wheels:
+        lines.append(f"To stop this warning, uninstall {' and '.join(wheels)}.")
+    return "\n".join(lines)
+
+
+def ptx_notice(search: Search) -> str:
+    """If the variant in use is PTX: that, and which variant has machine code, if any has."""
+    if not search.queue or not search.queue[0].by_ptx:
+        return ""
+    notice = f"warp_rnnt has no machine code for {list_gpus(search.machine.gpus)}. {PTX_NOTE}"
+    wanted = _wanted(search, with_ptx=False)
+    if wanted is None or search.named or _damaged_wheels(search):  # `detour` has their fix
+        return notice
+    return f"{notice}\n{wanted.project} would spare that. To get it, {_get(search, wanted)}"
+
+
+def _cause(search: Search) -> str:
+    """Why nothing was loaded."""
+    gpu, named = list_gpus(search.machine.gpus) or "this GPU", search.named
+    if search.postponed:
+        return f"its kernels cannot be loaded on {gpu} just now ({search.postponed})."
+    if named and named not in search.installed:
+        return f"{OVERRIDE} is {named}{'' if named == 'cpu' else ', which is not installed'}."
+    if search.failures:
+        lines = [f"no installed variant loads on {gpu}."]
+    else:
+        lines = [f"no variant that fits {gpu} is installed."]
+    lines += [f"  {name}: {verdict}" for name, verdict in verdicts(search).items()]
+    return "\n".join(filter(None, [*lines, installed.source_build_note()]))
+
+
+def _fix(search: Search) -> str:
+    """What to do when nothing was loaded."""
+    machine, statuses = search.machine, set(search.refused.values())
+    if search.postponed:
+        return "Each call tries again. If the GPU is full, free some of its memory."
+    if not search.matrix.variants:
+        return repair_package()
+    if not machine.gpus or search.driver_failed:
+        return f"To fix it, {_driver_remedy(search)}."
+    # Where the driver cannot compile one PTX, it can compile none.
+    wanted = _wanted(search, with_ptx=host.JIT_FAILED not in statuses)
+    if wanted:
+        return f"{wanted.project} fits. To fix it, {_get(search, wanted)}"
+    if search.named not in (None, SOURCE):
+        how = f"remove the variable {OVERRIDE}" if WINDOWS else f"run: unset {OVERRIDE}"
+        return f"To fix it, {how}"
+
+    lines = [] if statuses else remedies(machine, search.matrix.variants)
+    if host.JIT_FAILED in statuses:
+        lines.append("A container needs the driver's PTX compiler, libnvidia-ptxjitcompiler.")
+    if machine.os == "linux":
+        build = _run_build(platform_of(machine.gpus[0]) or "")
+        lines.append(f"{'Or, to' if lines else 'To'} build from source, {build}")
+    return "\n".join(lines) or "No wheel can serve this GPU. The result is the same."
+
+
+def _damaged_wheels(search: Search) -> set[str]:
+    return search.matrix.wheels.intersection(search.failures).difference(search.refused)
+
+
+def _wanted(search: Search, with_ptx: bool) -> Variant | None:
+    """The best wheel of the release that the driver has not refused."""
+    for fit in rank(search.machine, search.matrix.variants):
+        name = fit.variant.name
+        usable = not fit.obstacle and (with_ptx or not fit.by_ptx) and name not in search.refused
+        if usable and fit.variant.is_wheel and search.named in (None, name):
+            return fit.variant
+    return None
+
+
+def _get(search: Search, variant: Variant) -> str:
+    # `install` loads nothing, so it would settle for a variant that the driver has refused.
+    refused = search.matrix.wheels & {*search.refused}
+    return _run_installer(variant.project) if refused else _run_install()
+
+
+def _driver_remedy(search: Search) -> str:
+    machine = search.machine
+    if machine.torch and machine.torch.hip:
+        return "install an official ROCm build of torch, version 2.2 or newer"
+    if any(map(is_jetson, machine.gpus)):
+        return "take every libcuda.so.1 but JetPack's own off the library path"
+    if machine.os == "windows":
+        return "install NVIDIA's current Windows driver for this GPU"
+    return "take any stub of libcuda.so.1 off the library path, or update the NVIDIA driver"

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Callable
 import torch
 
 from . import host, installed
+from .selection.rules import PTX
 
 if TYPE_CHECKING:
     from .gpu import Search
@@ -138,7 +139,15 @@ def _resolve(device: torch.device, announce: Callable[[str], None]) -> Resolutio
 
 
 def _run(search: Search, announce: Callable[[str], None]) -> Resolution:
-    search.run(announce)
-    if search.loaded:
-        return Resolution(search.loaded.variant.name, search.library, search.warning(), search)
-    return Resolution(warning=f"{search.cause()}\n{search.fix()}", search=search)
+    search.run(before_ptx=lambda: announce(_warning(search)))
+    if search.loaded is None:
+        return Resolution(warning=_warning(search), search=search)
+    name = search.loaded.variant.name
+    is_best = name != PTX and not search.failures
+    return Resolution(name, search.library, "" if is_best else _warning(search), search)
+
+
+def _warning(search: Search) -> str:
+    from .advice import warning  # here, to spare a first loss that has nothing to explain 4 ms
+
+    return warning(search)

@@ -10,7 +10,7 @@ import torch
 
 import warp_rnnt
 
-from . import loader, runtime
+from . import advice, loader, runtime
 from .selection.machine import Machine
 
 # With all-zero logits every alignment is equally likely, so the cost has a closed form:
@@ -72,8 +72,9 @@ def _check(name: str) -> None:
         _report(device=name, backend=found.name)
         search = found.search
         if search:
-            fix = search.detour() if search.loaded else f"Slow path: {found.warning}"
-            _report(device=name, verdicts=search.verdicts(), fix=fix, note=search.ptx_notice())
+            fix = advice.detour(search) if search.loaded else f"Slow path: {found.warning}"
+            verdicts, note = advice.verdicts(search), advice.ptx_notice(search)
+            _report(device=name, verdicts=verdicts, fix=fix, note=note)
         error = _try_loss(device)
     except loader.LibraryError as failure:
         _report(device=name, fix=str(failure))

@@ -286,34 +286,27 @@ def _fitting(machine: Machine, variants: Sequence[Variant]) -> list[Variant]:
 
 
 def _newer_driver(machine: Machine, variants: Sequence[Variant]) -> str:
-    """The oldest driver that knows the cards, runs torch, and lets a variant fit."""
+    """The oldest driver that knows the cards and runs torch, if a variant would then fit."""
     cuda = [variant for variant in variants if variant.platform == "cuda"]
     gpus = [gpu for gpu in dict.fromkeys(gpus_that_count(machine)) if platform_of(gpu) == "cuda"]
     if not gpus or not cuda:
         return ""
-    torch = guiding_torch(machine)
-    for_cards = [
-        next((level for limit, level in _FIRST_DRIVERS if capability(gpu) <= limit), None)
+    torch, newest = guiding_torch(machine), max(variant.toolkit for variant in cuda)
+    known = [next((at for last, at in _FIRST_DRIVERS if capability(g) <= last), None) for g in gpus]
+    level = max(at or newest for at in known)
+    level = max(level, driver_floor(torch.cuda)) if torch and torch.cuda else level
+    fitting = _fitting(replace(machine, cuda_driver=level), cuda)
+    if not fitting or (machine.cuda_driver and level <= machine.cuda_driver):
+        return ""
+    driver = f"an NVIDIA {_show_driver(level, machine.os)}"
+    retired = [
+        f" The {series} series is the last for {gpu}."
         for gpu in gpus
+        for first, last, series in _LAST_SERIES
+        if first <= capability(gpu) <= last
     ]
-    for_torch = driver_floor(torch.cuda) if torch and torch.cuda else (0, 0)
-    lowest = max([for_torch, *(level or max(v.toolkit for v in cuda) for level in for_cards)])
-    levels = {lowest, *(at for v in cuda for at in (driver_floor(v.toolkit), v.toolkit))}
-    for level in sorted(at for at in levels if at >= lowest):
-        fitting = _fitting(replace(machine, cuda_driver=level), cuda)
-        if not fitting or (machine.cuda_driver and level <= machine.cuda_driver):
-            continue
-        if None in for_cards:
-            return f"Install NVIDIA's newest driver; {fitting[0].name} then fits."
-        retired = [
-            f" The {series} series is the last for {gpu}."
-            for gpu in gpus
-            for first, last, series in _LAST_SERIES
-            if first <= capability(gpu) <= last
-        ]
-        driver = _show_driver(level, machine.os)
-        return f"Install an NVIDIA {driver}; {fitting[0].name} then fits.{''.join(retired)}"
-    return ""
+    driver = "NVIDIA's newest driver" if None in known else driver
+    return f"Install {driver}; {fitting[0].name} then fits.{''.join(retired)}"
 
 
 def _other_rocm(machine: Machine, variants: Sequence[Variant]) -> str:

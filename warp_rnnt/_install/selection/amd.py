@@ -1,1 +1,0 @@
-from .probe import find_amd_gpus as find_amd_gpus

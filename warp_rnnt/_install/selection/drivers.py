@@ -1,1 +1,0 @@
-from .targets import driver_floor as driver_floor

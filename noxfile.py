@@ -31,9 +31,8 @@ def _install(session: nox.Session, *groups: str) -> None:
 def _pipeline(session: nox.Session, *arguments: str) -> None:
     """Runs in the cache's environment, not nox's, which two builds at once would both create."""
     try:
-        options = cli.parse(arguments)  # refuses mistakes before anything is installed
-        extra = ["container"] if getattr(options, "container", False) else []
-        python = python_with("toolchain", "release", *extra)
+        cli.parse(arguments)  # refuses mistakes before anything is installed
+        python = python_with("release")
     except BuildError as error:
         session.error(str(error).rstrip("."))  # nox adds its own
     session.run(python, "-m", "pipeline", *arguments, external=True)
@@ -42,7 +41,10 @@ def _pipeline(session: nox.Session, *arguments: str) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the tests, or with `-- -m quick` the quick tier. GPU tests skip without a GPU."""
-    _install(session, "test", "extras", "toolchain", "release", "transformers")
+    if " -m quick " in f" {' '.join(session.posargs)} ":
+        _install(session, "quick")
+    else:
+        _install(session, "test", "checkers", "extras", "toolchain", "release", "transformers")
     workers = ["--numprocesses=auto", "--dist=worksteal"]
     # torch's idle threads would otherwise spin on the other workers' cores.
     env = {"OMP_WAIT_POLICY": "passive"}
@@ -54,6 +56,23 @@ def nemo(session: nox.Session) -> None:
     """Train NeMo's own models through compat.nemo. NeMo is too large to install for `tests`."""
     _install(session, "test", "nemo")
     session.run("python", "-m", "pytest", "tests/compat/test_nemo_models.py", *session.posargs)
+
+
+@nox.session
+def transformers(session: nox.Session) -> None:
+    """Test the oldest and the newest Transformers that have Parakeet's losses."""
+    _install(session, "test", "transformers")
+    suites = ["tests/fuse", "tests/compat/test_transformers_models.py"]
+    for requirement in ("transformers==5.9.0", "transformers"):
+        session.install("--upgrade", requirement)
+        session.run("python", "-m", "pytest", *suites, *session.posargs)
+
+
+@nox.session
+def parakeet(session: nox.Session) -> None:
+    """Fine-tune and align the published Parakeet. It downloads 2.5 GB, and needs espeak-ng."""
+    _install(session, "test", "transformers", "parakeet")
+    session.run("python", "-m", "pytest", "-s", "tests/fuse/published.py", *session.posargs)
 
 
 @nox.session
@@ -83,6 +102,19 @@ def build(session: nox.Session) -> None:
 def index(session: nox.Session) -> None:
     """Write dist/ as a static package index in site/."""
     _pipeline(session, "index", *session.posargs)
+
+
+@nox.session(python=False)
+def release(session: nox.Session) -> None:
+    """Rehearse a release: build all, audit, check, index, and install from that by each route."""
+    _pipeline(session, "release", *session.posargs)
+
+
+@nox.session
+def lock(session: nox.Session) -> None:
+    """Lock the toolchains by hash, after a change to variants.toml or to their groups."""
+    session.install(*requirements("toolchain", "release"))
+    session.run("python", "-m", "pipeline", "lock")
 
 
 @nox.session

@@ -31,7 +31,7 @@ class BuildLibraries(build_ext):
         in_place = self.editable_mode or self.inplace
         top, run = (ROOT, run_cached) if in_place else (Path(self.build_lib), run_afresh)
         try:
-            source.build_into(top / "warp_rnnt" / "_lib", run=run)
+            source.build_into(top / "warp_rnnt" / "_lib", runner=run)
         except BuildError as error:
             sys.exit(f"warp-rnnt: {error}")
 

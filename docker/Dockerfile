@@ -8,12 +8,13 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 
 # cibuildwheel builds with the first of these Pythons and runs its own helpers with the second.
-ARG REQUIREMENTS
+COPY pipeline/toolchain/locks/toolchain.txt /recipe/
 RUN --mount=type=secret,id=certificates \
     if [ -s /run/secrets/certificates ]; then export PIP_CERT=/run/secrets/certificates; fi \
     && python3 -m venv /opt/python/cp311-cp311 \
     && ln -s cp311-cp311 /opt/python/cp39-cp39 \
-    && /opt/python/cp311-cp311/bin/pip install --no-cache-dir ${REQUIREMENTS}
+    && /opt/python/cp311-cp311/bin/pip install --no-cache-dir --require-hashes \
+        --only-binary=:all: --requirement /recipe/toolchain.txt
 
 ARG TOOLCHAIN
 ENV WARP_RNNT_CACHE=/opt/warp-rnnt

@@ -1,6 +1,6 @@
 """Builds warp-rnnt's wheels.
 
-A wheel passes through the folders in this order, and each imports only those before it:
+A wheel passes through these in this order, and each imports only those before it:
 support, matrix, toolchain, compile, package, audit, commands.
 """
 

@@ -1,10 +1,17 @@
 name: release
 
+# A tag publishes. A run by hand does everything up to that, and keeps the files as artifacts.
 on:
   push:
     tags: ["v*"]
+  workflow_dispatch:
 
 permissions: {}
+
+env:
+  PUBLISH: ${{ github.event_name == 'push' }}
+  # The base wheels record this address.
+  WARP_RNNT_INDEX: ${{ vars.INDEX_URL || format('https://{0}.github.io/{1}/simple', github.repository_owner, github.event.repository.name) }}
 
 jobs:
   test:
@@ -25,32 +32,45 @@ jobs:
           persist-credentials: false
       - name: Check the tag and read variants.toml
         id: plan
-        run: python3 -m pipeline jobs "$GITHUB_REF_NAME" >> "$GITHUB_OUTPUT"
+        run: python3 -m pipeline jobs "$TAG" >> "$GITHUB_OUTPUT"
+        env:
+          TAG: ${{ github.event_name == 'push' && github.ref_name || '' }}
 
   wheel:
     name: ${{ matrix.name }}
     needs: plan
     runs-on: ubuntu-24.04
+    timeout-minutes: 60
     permissions:
       contents: read
     strategy:
       fail-fast: false
       matrix:
         include: ${{ fromJSON(needs.plan.outputs.wheels) }}
+    env:
+      NAME: ${{ matrix.name }}
+      TOOLCHAIN: ${{ matrix.toolchain }}
     steps:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
           persist-credentials: false
       - name: Build in the toolchain's image, and audit
-        run: pipx run nox -s build -- --container --engine podman "$NAME"
-        timeout-minutes: 45
-        env:
-          NAME: ${{ matrix.name }}
+        run: pipx run nox -s release -- --step build --container --engine podman "$NAME"
       - uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
         with:
           name: wheel-${{ matrix.name }}
-          path: dist/${{ matrix.wheel }}
+          path: build/release/dist/*.whl
           if-no-files-found: error
+      - name: Keep the image that built it
+        if: env.PUBLISH == 'true'
+        run: podman save --format oci-archive --output image.tar "localhost/warp-rnnt-$TOOLCHAIN:${GITHUB_REF_NAME#v}"
+      - uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
+        if: env.PUBLISH == 'true'
+        with:
+          name: image-${{ matrix.name }}
+          path: image.tar
+          compression-level: 0
+          retention-days: 30 # as long as an approval may wait
 
   # The cross-built wheels, on the systems that they are for.
   platform:
@@ -65,6 +85,7 @@ jobs:
       matrix:
         include:
           - { name: base-windows, runner: windows-2025 }
+          - { name: base-windows-arm64, runner: windows-11-arm }
           - { name: base-aarch64, runner: ubuntu-24.04-arm }
           - { name: base-macos, runner: macos-15 }
     defaults:
@@ -74,7 +95,7 @@ jobs:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
           persist-credentials: false
-      - uses: actions/setup-python@a26af69be951a213d495a4c3e4e4022e16d87065 # v5.6.0
+      - uses: actions/setup-python@ece7cb06caefa5fff74198d8649806c4678c61a1 # v6.3.0
         with:
           python-version: "3.12"
       - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
@@ -84,8 +105,8 @@ jobs:
       - name: Install the wheel, without the source folder that would hide it
         run: |
           rm -r warp_rnnt
-          python -m pip install --upgrade pip
-          python -m pip install --group torch --group test --group extras
+          python -m pip install uv
+          python -m uv pip install --system --torch-backend cpu --group torch --group quick
           python -m pip install --no-index --find-links dist warp-rnnt
       - run: python -m warp_rnnt doctor
       - run: python -m pytest --numprocesses=auto --route=cpu -m "not large" tests/losses tests/core
@@ -93,55 +114,128 @@ jobs:
   assemble:
     needs: [test, wheel, platform]
     runs-on: ubuntu-24.04
+    timeout-minutes: 30
     permissions:
       contents: read
+    outputs:
+      site: ${{ steps.site.outputs.commit }}
+    env:
+      # Every environment then finds the torch that is installed below, and fetches no CUDA build.
+      VIRTUALENV_SYSTEM_SITE_PACKAGES: "1"
     steps:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
           persist-credentials: false
+      - uses: actions/setup-python@ece7cb06caefa5fff74198d8649806c4678c61a1 # v6.3.0
+        with:
+          python-version: "3.12"
+      - run: |
+          python -m pip install nox uv
+          python -m uv pip install --system --torch-backend cpu --group torch
       - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
         with:
           pattern: wheel-*
           merge-multiple: true
-          path: dist
-      - name: Build the sdist, and a selector that offers the variants now in dist/
-        run: pipx run nox -s build -- base
-      - name: Write the index
-        run: pipx run nox -s index && tar --create --gzip --file index.tar.gz --directory site .
+          path: build/release/dist
+      - name: Fetch the hosted index, with the earlier releases
+        id: site
+        if: env.PUBLISH == 'true'
+        uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
+        with:
+          ref: gh-pages
+          path: build/release/site
+          persist-credentials: false
+      - run: python -m nox -s release -- --step assemble
+      - run: python -m nox -s release -- --step index
+      - run: python -m nox -s release -- --step install
       - uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
         with:
-          name: release
-          path: |
-            dist/
-            index.tar.gz
+          name: dist
+          path: build/release/dist
           if-no-files-found: error
+      - uses: actions/upload-pages-artifact@fc324d3547104276b827a68afc52ff2a11cc49c9 # v5.0.0
+        with:
+          path: build/release/site
+          retention-days: 30
 
-  # The jobs that may write check out nothing and run none of the project's code.
+  # The jobs that may write run none of the project's code. All of them wait for this one.
   publish:
     needs: assemble
+    if: github.event_name == 'push'
     runs-on: ubuntu-24.04
     environment: release
     permissions:
       attestations: write # to store the provenance
-      contents: write # to create the release
+      contents: write # to push the index and create the release
       id-token: write # to sign the provenance
+    env:
+      GH_REPO: ${{ github.repository }}
+      GH_TOKEN: ${{ github.token }}
+    steps:
+      - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
+        with:
+          ref: ${{ needs.assemble.outputs.site }}
+          path: site
+          persist-credentials: false
+      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
+        with:
+          name: dist
+          path: dist
+      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
+        with:
+          name: github-pages
+      - uses: actions/attest-build-provenance@a2bbfa25375fe432b6a289bc6b6cd05ecd0c4c32 # v4.1.0
+        with:
+          subject-path: dist/*
+      - name: Store the index, unless another release has changed it meanwhile
+        working-directory: site
+        run: |
+          tar --extract --file ../artifact.tar
+          gh auth setup-git
+          git add --all
+          git -c user.name="$GITHUB_ACTOR" -c user.email="$GITHUB_ACTOR@users.noreply.github.com" \
+            commit --allow-empty --message "Add $GITHUB_REF_NAME"
+          git push origin HEAD:refs/heads/gh-pages
+      - run: gh release create "$GITHUB_REF_NAME" --verify-tag --generate-notes dist/*
+
+  # A workflow's own push starts no Pages build, so the site is deployed from its artifact.
+  pages:
+    needs: publish
+    runs-on: ubuntu-24.04
+    environment:
+      name: github-pages
+      url: ${{ steps.deploy.outputs.page_url }}
+    permissions:
+      id-token: write # to prove where the deployment comes from
+      pages: write # to deploy
+    steps:
+      - id: deploy
+        uses: actions/deploy-pages@cd2ce8fcbc39b97be8ca5fce6e763baed58fa128 # v5.0.0
+
+  images:
+    name: image of ${{ matrix.name }}
+    needs: [plan, publish]
+    runs-on: ubuntu-24.04
+    permissions:
+      packages: write # to push
+    strategy:
+      fail-fast: false
+      matrix:
+        include: ${{ fromJSON(needs.plan.outputs.wheels) }}
     steps:
       - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
         with:
-          name: release
-      - uses: actions/attest-build-provenance@a2bbfa25375fe432b6a289bc6b6cd05ecd0c4c32 # v4.1.0
-        with:
-          subject-path: |
-            dist/*
-            index.tar.gz
-      - run: gh release create "$GITHUB_REF_NAME" --verify-tag --generate-notes dist/* index.tar.gz
+          name: image-${{ matrix.name }}
+      - run: |
+          skopeo login --username "$GITHUB_ACTOR" --password-stdin ghcr.io <<< "$TOKEN"
+          skopeo copy oci-archive:image.tar "docker://ghcr.io/${GITHUB_REPOSITORY,,}/toolchain:${GITHUB_REF_NAME#v}-$NAME"
         env:
-          GH_REPO: ${{ github.repository }}
-          GH_TOKEN: ${{ github.token }}
+          NAME: ${{ matrix.name }}
+          TOKEN: ${{ github.token }}
 
   pypi:
     needs: publish
-    # Off until the project owns every name there: see docs/releasing.md.
+    # Off until the name warp-rnnt there is ours: see docs/releasing.md.
     if: vars.PUBLISH_TO_PYPI == 'true'
     runs-on: ubuntu-24.04
     environment: pypi
@@ -150,5 +244,12 @@ jobs:
     steps:
       - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
         with:
-          name: release
-      - uses: pypa/gh-action-pypi-publish@ed0c53931b1dc9bd32cbe73a98c7f6766f8a527e # v1.13.0
+          name: dist
+          path: dist
+      - uses: pypa/gh-action-pypi-publish@dc37677b2e1c63e2034f94d8a5b11f265b73ba33 # v1.14.2
+        with:
+          # Trusted publishing can create only one project at a time. The token exists only while
+          # a release brings new names, and without it the action uses trusted publishing.
+          password: ${{ secrets.PYPI_TOKEN }} # zizmor: ignore[use-trusted-publishing]
+          # PyPI admits only a few new names a day, so the job may have to run again.
+          skip-existing: true

@@ -16,10 +16,15 @@ jobs:
     timeout-minutes: 60
     permissions:
       contents: read
+    env:
+      # Every environment then finds the torch that is installed below. The CUDA build that pip
+      # would fetch for each of them does not fit on a runner's disk.
+      VIRTUALENV_SYSTEM_SITE_PACKAGES: "1"
     steps:
       - name: Install what the checkout and .ci/run start from
-        run: apt-get update && apt-get install --yes --no-install-recommends ca-certificates git python3-dev python3-venv
+        run: apt-get update && apt-get install --yes --no-install-recommends ca-certificates git pipx python3-dev python3-venv
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
           persist-credentials: false
+      - run: pipx run uv pip install --system --break-system-packages --torch-backend cpu --group torch
       - run: bash .ci/run

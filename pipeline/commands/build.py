@@ -9,14 +9,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from .. import BuildError
-from ..audit.wheel import audit
-from ..matrix.orders import Order
-from ..matrix.platforms import Platform
+from .. import ROOT, BuildError
+from ..audit import audit
+from ..matrix.orders import Order, fewest_for_every_chip
+from ..matrix.platforms import X86_64, Platform
 from ..matrix.variants import Matrix, Variant, wheel_name
 from ..package import selector, wheels
 from ..support.cache import locked
+from ..support.project import VERSION
 from ..support.system import in_parallel, say, write_file
+from . import source
+from .trial import PIP, try_out
+
+Builder = Callable[[Platform | Variant, Path], Path]  # makes one wheel in a folder
 
 # Enough to keep the processors busy while one wheel is fetching, packing or being audited.
 _WHEELS_AT_ONCE = 3
@@ -31,16 +36,31 @@ class Outcome:
 
 
 def build(
-    matrix: Matrix,
-    orders: Sequence[Order],
-    out: Path,
-    build_wheel: Callable[[Platform | Variant, Path], Path] = wheels.build_wheel,
-) -> list[Outcome]:
+    matrix: Matrix, orders: Sequence[Order], out: Path | None, how: Builder, trial: bool
+) -> None:
+    """`nox -s build`. With no `out`, it fills dist/ and the checkout's own warp_rnnt/_lib/."""
+    folder = (out or ROOT / "dist").resolve()
+    outcomes = [*build_wheels(orders, folder, how), *build_the_rest(matrix, folder)]
+    built = {outcome.label: outcome.path for outcome in outcomes if outcome.path}
+    try:
+        if X86_64.label in built and not out:
+            source.copy_into_checkout(built[X86_64.label])
+        if X86_64.label in built and trial:
+            say("Installing the wheels into a clean environment")
+            names = ["warp-rnnt", *(f"warp-rnnt-{n}" for n in built if n in matrix.variants)]
+            pins = [f"{name}=={VERSION}" for name in names]
+            say(try_out([[*PIP, "--no-index", "--find-links", folder, *pins]], names))
+    finally:
+        say(table(outcomes, folder))
+    require(outcomes)
+
+
+def build_wheels(orders: Sequence[Order], out: Path, how: Builder) -> list[Outcome]:
     def wheel(order: Order) -> Path:
         if order.refusal:
             raise BuildError(order.refusal)
         with tempfile.TemporaryDirectory(prefix="warp-rnnt-") as scratch:
-            built = build_wheel(order.product, Path(scratch))
+            built = how(order.product, Path(scratch))
             audit(built, order.product)
             return write_file(out / built.name, built.read_bytes())
 
@@ -52,17 +72,25 @@ def build(
             return replace(outcome, note=f"{outcome.note} An earlier build's wheel is still there.")
         return outcome
 
-    def selector_sdist() -> Path:
-        # Last and under a lock, since it offers only the variants that are there to install.
-        with locked("selector"):
-            there = [n for n, v in matrix.variants.items() if (out / wheel_name(v)).exists()]
-            return selector.build_sdist(out, available=there)
+    return in_parallel(outcome_of, orders, _WHEELS_AT_ONCE)
 
-    return [
-        *in_parallel(outcome_of, orders, _WHEELS_AT_ONCE),
-        _attempt("sdist", "", lambda: wheels.base_sdist(out)),
-        _attempt("selector", "", selector_sdist),
-    ]
+
+def build_the_rest(matrix: Matrix, out: Path) -> list[Outcome]:
+    """The sdist, and the two distributions that only require others, if those are in `out`."""
+    outcomes = [_attempt("sdist", "", lambda: wheels.base_sdist(out))]
+    with locked("selector"):  # another build may be adding variants to `out`
+        there = [name for name, v in matrix.variants.items() if (out / wheel_name(v)).exists()]
+        outcomes.append(_attempt("auto", "", lambda: selector.build_sdist(out, available=there)))
+    needed = fewest_for_every_chip(matrix)
+    if all(variant.name in there for variant in needed):
+        names = " ".join(variant.name for variant in needed)
+        outcomes.append(_attempt("all", names, lambda: wheels.build_all_wheel(needed, out)))
+    return outcomes
+
+
+def require(outcomes: Sequence[Outcome]) -> None:
+    if missing := [outcome.label for outcome in outcomes if not outcome.path]:
+        raise BuildError(f"Not built: {', '.join(missing)}.")
 
 
 def _attempt(label: str, targets: str, make: Callable[[], Path]) -> Outcome:
@@ -76,13 +104,12 @@ def _attempt(label: str, targets: str, make: Callable[[], Path]) -> Outcome:
     return Outcome(label, time.monotonic() - start, path, note)
 
 
-def table(outcomes: Sequence[Outcome]) -> str:
+def table(outcomes: Sequence[Outcome], out: Path) -> str:
     rows = [("", "", "Size", "Time", "Targets, or why not")]
     for outcome in outcomes:
         size = f"{outcome.path.stat().st_size / 1e6:.2f} MB" if outcome.path else ""
         status = "built" if outcome.path else "FAILED"
         rows.append((outcome.label, status, size, f"{outcome.seconds:.0f} s", outcome.note))
     width = max(len(row[0]) for row in rows)
-    return "\n".join(
-        "{:{w}}  {:6}  {:>8}  {:>6}  {}".format(*row, w=width).rstrip() for row in rows
-    )
+    lines = ("{:{w}}  {:6}  {:>8}  {:>6}  {}".format(*row, w=width).rstrip() for row in rows)
+    return "\n".join(["", *lines, "", f"The files are in {out}"])

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import platform
+import re
 import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from .. import ROOT, BuildError
-from ..matrix import orders, variants
-from ..matrix.platforms import PLATFORMS, X86_64
+from ..matrix import variants
+from ..matrix.orders import plan
+from ..matrix.platforms import PLATFORMS
+from ..matrix.variants import Matrix, Variant
 from ..package.index import write_index
+from ..support.project import VERSION
 from ..support.system import say
-from . import views
+
+SUPPORT_PAGE = ROOT / "docs" / "support.md"
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
@@ -24,30 +30,38 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(dest="command", required=True)
 
     build = commands.add_parser("build", help="build and audit wheels")
-    build.add_argument("names", nargs="*", help="such as cu118, base, base-windows or all")
     build.add_argument("--out", type=Path, help="default: dist/, and the library in warp_rnnt/_lib")
     build.add_argument("--no-trial", action="store_true", help="do not install and try the wheels")
-    build.add_argument("--container", action="store_true", help="build the wheels in images")
-    build.add_argument("--engine", choices=["docker", "podman"], help="default: the one installed")
-    build.add_argument("--base-image", help="a Debian image to build the images on")
+    release = commands.add_parser("release", help="rehearse a release in build/release/")
+    release.add_argument("--step", choices=["build", "assemble", "index", "install"])
+    for both in (build, release):
+        both.add_argument("names", nargs="*", help="such as cu118, base, base-windows or all")
+        both.add_argument("--container", action="store_true", help="build the wheels in images")
+        both.add_argument("--engine", choices=["docker", "podman"], help="default: the one there")
+        both.add_argument("--base-image", help="a Debian image to build the images on")
     commands.add_parser("develop", help="compile the host library into warp_rnnt/_lib")
     index = commands.add_parser("index", help="write a static package index")
     index.add_argument("--dist", type=Path, default=ROOT / "dist", help="default: dist/")
     index.add_argument("--out", type=Path, default=ROOT / "site", help="default: site/")
-    fetch = commands.add_parser("fetch", help="fetch a toolchain and print its folder")
-    fetch.add_argument("name", choices=[*known.base, *known.variants, *known.tools])
+    fetch = commands.add_parser("fetch", help="fetch a wheel's toolchains, and print their folders")
+    fetch.add_argument("name", choices=known.recipes)
+    commands.add_parser("lock", help="lock the toolchains by hash")
     jobs = commands.add_parser("jobs", help="print the release workflow's matrix")
-    jobs.add_argument("tag", help="the tag being released, such as v1.0.0")
+    jobs.add_argument("tag", nargs="?", help="the tag being released, such as v1.0.0")
     commands.add_parser("docs", help="rewrite the support table")
 
     options = parser.parse_args(arguments)
-    if options.command == "build":
+    if options.command in ("build", "release"):
         if (options.engine or options.base_image) and not options.container:
-            build.error("--engine and --base-image need --container")
+            parser.error("--engine and --base-image need --container")
         if (sys.platform, platform.machine()) != ("linux", "x86_64"):
             raise BuildError("The toolchains run on x86_64 Linux. Here, use `pip install .`.")
-        variants.index_url()
-        options.orders = orders.plan(known, options.names, os.environ)
+        variants.index_url()  # refuses a bad one
+    if options.command == "build":
+        options.orders = plan(known, options.names, os.environ)
+    elif options.command == "release":
+        # A release has the matrix's own targets, whatever TORCH_CUDA_ARCH_LIST says.
+        options.orders = plan(known, options.names or ["all"], {}, options.step != "build")
     return options
 
 
@@ -64,8 +78,17 @@ def main(arguments: Sequence[str]) -> None:
 
 def _run(options: argparse.Namespace) -> None:
     known = variants.load()
-    if options.command == "build":
-        _build(options, known)
+    if options.command in ("build", "release"):
+        from ..package import container, wheels
+        from . import build, release
+
+        how: build.Builder = wheels.build_wheel
+        if options.container:
+            how = container.Builder(options.engine, options.base_image)
+        if options.command == "build":
+            build.build(known, options.orders, options.out, how, trial=not options.no_trial)
+        else:
+            release.release(known, options.orders, options.step, how)
     elif options.command == "develop":
         from .source import develop
 
@@ -73,37 +96,50 @@ def _run(options: argparse.Namespace) -> None:
     elif options.command == "index":
         say(f"Serve {options.out}. Its index is {write_index(options.dist, options.out)}")
     elif options.command == "fetch":
-        from ..toolchain.fetch import install, tool
+        from ..package.wheels import toolchains
+        from ..toolchain.fetch import install
 
-        name = options.name
-        if name in known.variants and known.variants[name].platform == "cuda":
-            tool("fatbinary")  # an image has no network by the time that it packs
-        if name in known.base and PLATFORMS[name].has_gpus:
-            install(known.base_ptx.recipe, known.base_ptx.name)
-        recipe = known.base.get(name) or known.tools.get(name) or known.variants[name].recipe
-        say(str(install(recipe, name)))
+        product = PLATFORMS.get(options.name) or known.variants.get(options.name)
+        recipes = toolchains(product) if product else {options.name: known.tools[options.name]}
+        for name, recipe in recipes.items():
+            say(str(install(recipe, name)))
+    elif options.command == "lock":
+        from ..toolchain.fetch import write_locks
+
+        write_locks()
     elif options.command == "jobs":
-        say(views.release_jobs(known, options.tag))
+        say(release_jobs(known, options.tag))
     else:
-        views.SUPPORT_PAGE.write_text(views.support_page(known))
+        SUPPORT_PAGE.write_text(support_page(known))
 
 
-def _build(options: argparse.Namespace, matrix: variants.Matrix) -> None:
-    from ..audit.trial import try_out
-    from ..package import container, wheels
-    from . import build, source
+def release_jobs(matrix: Matrix, tag: str | None) -> str:
+    """The line for GITHUB_OUTPUT that gives the release workflow one job for each wheel."""
+    if tag and tag != f"v{VERSION}":
+        raise BuildError(f"The tag is {tag!r}, but warp_rnnt/_version.py makes this v{VERSION}.")
+    jobs = [{"name": o.label, "toolchain": o.product.name} for o in plan(matrix, ["all"], {})]
+    return f"wheels={json.dumps(jobs)}"
 
-    out = (options.out or ROOT / "dist").resolve()
-    how = container.Builder(options.engine, options.base_image) if options.container else None
-    outcomes = build.build(matrix, options.orders, out, how or wheels.build_wheel)
-    built = {outcome.label: outcome.path for outcome in outcomes if outcome.path}
-    try:
-        if X86_64.label in built and not options.out:
-            source.copy_into_checkout(built[X86_64.label])
-        if X86_64.label in built and not options.no_trial:
-            say("Installing the wheels into a clean environment")
-            say(try_out(out, [name for name in built if name in matrix.variants]))
-    finally:
-        say(f"\n{build.table(outcomes)}\n\nThe files are in {out}")
-    if missing := [outcome.label for outcome in outcomes if not outcome.path]:
-        raise BuildError(f"Not built: {', '.join(missing)}.")
+
+def support_page(matrix: Matrix) -> str:
+    """docs/support.md, with its table made anew."""
+    rows = [
+        ("Variant", "Toolkit", "Needs", "Machine code", "PTX", "Has run on"),
+        ("---",) * 6,
+        ("the base wheel", *_row(matrix.base_ptx)[1:]),
+        *map(_row, matrix.variants.values()),
+    ]
+    table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    return re.sub(r"(?m)^\| Variant .*\n(\|.*\n)*", lambda _: table, SUPPORT_PAGE.read_text())
+
+
+def _row(variant: Variant) -> tuple[str, ...]:
+    cuda = variant.platform == "cuda"
+    return (
+        f"`{variant.name}`",
+        f"{'CUDA' if cuda else 'ROCm'} {variant.toolkit}",
+        f"driver {variant.driver}" if cuda else f"torch for HIP {variant.toolkit.split('.')[0]}",
+        " ".join(variant.targets.machine) or "none",
+        " ".join(variant.targets.ptx) or "none",
+        ", ".join(variant.run_on) or "no GPU",
+    )

@@ -53,11 +53,16 @@ def device_code(variant: Variant, sources: Files) -> dict[str, bytes]:
         return {PTX: nvrtc(variant.targets.ptx[0])}
     targets = variant.targets.machine + variant.targets.ptx
     images = dict(in_parallel(image, targets))
-    packer = prefix if (prefix / "bin/fatbinary").exists() else tool("fatbinary")
+    packer = tool("fatbinary") if borrows_packer(variant) else prefix
     # Compressed, it is a third as much to read and check on a first call.
     flags = ("-64", "-compress-all", f"--create={FATBIN}", *map(_image_flag, targets))
     command = (f"{packer}/bin/fatbinary", *flags)
     return {FATBIN: run_cached(Step(variant.name, command, images, FATBIN, env))}
+
+
+def borrows_packer(variant: Variant) -> bool:
+    """The registries have no fatbinary of CUDA 11."""
+    return variant.toolkit.startswith("11.") and not variant.ptx_only
 
 
 def shared_ptx(chip: str, can_build: Sequence[str]) -> str:

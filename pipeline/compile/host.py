@@ -21,9 +21,10 @@ _AVX2_FLAGS = ("-mavx2", "-mfma", "-mf16c")
 _EXPORTS = {"exports.map": b"{ global: wrnnt_*; local: *; };\n"}
 _LINK_FLAGS = {
     "linux": ("-Wl,--version-script=exports.map,--as-needed,-zdefs,--build-id=none,-s", "-ldl"),
-    "windows": ("-static", "-Wl,--no-insert-timestamp,-s"),
+    "windows": ("-s",),
     "macos": ("-Wl,-install_name,@rpath/libwarp_rnnt.dylib,-dead_strip,-S,-x",),
 }
+_ZIG_TARGETS = {"macos": "aarch64-macos.11.0", "windows-arm64": "aarch64-windows-gnu"}
 
 
 @dataclass(frozen=True)
@@ -42,13 +43,15 @@ def pinned_compiler(name: str) -> Compiler:
     env = environment(prefix)
     link: tuple[str, ...] = ("-static-libstdc++", "-static-libgcc")
     command: tuple[str, ...] = (f"{prefix}/bin/{platform.cpu}-conda-linux-gnu-g++",)
-    if platform.os == "windows":
-        # This compiler does not align the stack for the AVX2 registers that it spills there.
-        command = (f"{prefix}/bin/x86_64-w64-mingw32-g++", "-Wa,-muse-unaligned-vector-move")
-    elif platform.os == "macos":
-        command = (f"{prefix}/pypi/ziglang/zig", "c++", "-target", "aarch64-macos.11.0", "-g0")
+    if name in _ZIG_TARGETS:
+        command = (f"{prefix}/pypi/ziglang/zig", "c++", "-target", _ZIG_TARGETS[name], "-g0")
         link = ("-nostdlib++",)
         env["ZIG_GLOBAL_CACHE_DIR"] = env["ZIG_LOCAL_CACHE_DIR"] = f"{prefix}/zig-cache"
+        env["SOURCE_DATE_EPOCH"] = "0"  # its linker would write the time into a DLL
+    elif platform.os == "windows":
+        link += ("-static", "-Wl,--no-insert-timestamp")
+        # This compiler does not align the stack for the AVX2 registers that it spills there.
+        command = (f"{prefix}/bin/x86_64-w64-mingw32-g++", "-Wa,-muse-unaligned-vector-move")
     return Compiler(platform.os, platform.cpu, command, link, env)
 
 

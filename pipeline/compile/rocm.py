@@ -7,15 +7,24 @@ from collections.abc import Mapping, Sequence
 from ..matrix.targets import Targets
 from ..matrix.variants import Variant
 from ..support.system import in_parallel
-from ..toolchain.fetch import environment, install
+from ..toolchain.fetch import environment, install, tool
 from .steps import MODULE, Files, Runner, Step, run_cached, with_headers
 
 # The pinned clang gives each of these the instructions of an older chip, so they share assembly.
 TWINS = {
+    **{f"gfx101{last}": "gfx1010" for last in range(3)},
     **{f"gfx103{last}": "gfx1030" for last in range(7)},
     **dict.fromkeys(["gfx1150", "gfx1152", "gfx1153"], "gfx1150"),
     **dict.fromkeys(["gfx1200", "gfx1201"], "gfx1200"),
 }
+# Chips that the variants' clang does not know, and the tool of variants.toml that does.
+NEWER = {"gfx1250": "clang22"}
+# The pinned device libraries have no file for those chips. The functions that we call ask only
+# whether a chip is gfx10 or later, so gfx1201's serves.
+_NEWER_LIBRARIES = (
+    *("ocml", "ockl", "oclc_unsafe_math_off", "oclc_finite_only_off"),
+    *("oclc_wavefrontsize64_off", "oclc_isa_version_1201", "oclc_abi_version_500"),
+)
 _FLAGS = (
     *("-std=c++14", "-O3", "-I.", "-Wall", "-Wextra", "-x", "hip", "-nogpuinc"),
     *("--cuda-device-only", "--no-gpu-bundle-output"),
@@ -23,18 +32,20 @@ _FLAGS = (
 )
 
 
-def pinned_clang(variant: Variant) -> tuple[tuple[str, ...], dict[str, str]]:
+def pinned_clang(variant: Variant, target: str = "") -> tuple[tuple[str, ...], dict[str, str]]:
     """The command, and the environment to run it in."""
-    prefix = install(variant.recipe, variant.name)
-    libraries = f"--rocm-device-lib-path={prefix}/lib/amdgcn/bitcode"
+    prefix = tool(NEWER[target]) if target in NEWER else install(variant.recipe, variant.name)
+    libraries = [f"--rocm-device-lib-path={prefix}/lib/amdgcn/bitcode"]
+    if target in NEWER:
+        libraries += [f"--hip-device-lib={name}.bc" for name in _NEWER_LIBRARIES]
     version = f"-mcode-object-version={variant.code_object}"
-    return (f"{prefix}/bin/clang++", "--no-default-config", version, libraries), environment(prefix)
+    command = (f"{prefix}/bin/clang++", "--no-default-config", version, *libraries)
+    return command, environment(prefix)
 
 
 def device_code(variant: Variant, sources: Files) -> dict[str, bytes]:
-    clang, env = pinned_clang(variant)
-
     def code_object(target: str) -> tuple[str, bytes]:
+        clang, env = pinned_clang(variant, target)
         output = f"{target}.co"
         if not (twin := TWINS.get(target)):
             return output, run_cached(_compile(variant.name, clang, output, sources, env))
@@ -50,7 +61,7 @@ def device_code(variant: Variant, sources: Files) -> dict[str, bytes]:
 def with_clang(
     clang: Sequence[str], targets: Targets, sources: Files, run: Runner
 ) -> dict[str, bytes]:
-    """The same, by an installed hipcc, which compiles each target from the source."""
+    """The same, by an installed ROCm's clang, which compiles each target from the source."""
     steps = [_compile("warp-rnnt", clang, f"{target}.co", sources) for target in targets.machine]
     return dict(in_parallel(lambda step: (step.output, run(step)), steps))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -25,30 +26,25 @@ class Order:
         return self.product.label if isinstance(self.product, Platform) else self.product.name
 
 
-def plan(matrix: Matrix, names: Sequence[str], environ: Mapping[str, str]) -> list[Order]:
-    """The named wheels, after the base wheels that they need. With no names, the defaults.
-
-    A variant serves every platform, so `cu130-aarch64` means cu130 with the aarch64 base wheel.
-    """
-    known = [*(platform.label for platform in PLATFORMS.values()), *matrix.variants]
+def plan(
+    matrix: Matrix, names: Sequence[str], environ: Mapping[str, str], with_base: bool = True
+) -> list[Order]:
+    """The named wheels or, with no names, the defaults. A variant brings this machine's base."""
+    platforms = {platform.label: platform for platform in PLATFORMS.values()}
+    known = [*platforms, *matrix.variants]
     names = [name for word in names for name in word.lower().replace(",", " ").split()]
-    platforms: set[str] = set()
-    variants: dict[str, Variant] = {}
-    for name in names or [name for name, variant in matrix.variants.items() if variant.default]:
-        stem, dash, suffix = name.partition("-")
-        if name == "all":
-            platforms.update(PLATFORMS)
-            variants.update(matrix.variants)
-        elif stem in known and (not dash or suffix in PLATFORMS):
-            platforms.add(suffix or X86_64.name)
-            variants.update({} if stem == "base" else {stem: matrix.variants[stem]})
-        else:
+    for name in names:
+        if name not in ("all", *known):
             raise BuildError(f"There is no variant {name!r}. {suggest(name, ['all', *known])}")
+    defaults = [name for name, variant in matrix.variants.items() if variant.default]
+    names = known if "all" in names else list(dict.fromkeys(names or defaults))
 
-    orders = [_order(matrix, variant, environ) for variant in variants.values()]
+    orders = [_order(matrix, matrix.variants[n], environ) for n in names if n in matrix.variants]
     if orders and all(order.refusal for order in orders):
         raise BuildError("\n".join(dict.fromkeys(order.refusal for order in orders)))
-    return [Order(platform) for name, platform in PLATFORMS.items() if name in platforms] + orders
+    if orders and with_base:
+        names.append(X86_64.label)
+    return [Order(platform) for label, platform in platforms.items() if label in names] + orders
 
 
 def _order(matrix: Matrix, variant: Variant, environ: Mapping[str, str]) -> Order:
@@ -58,6 +54,36 @@ def _order(matrix: Matrix, variant: Variant, environ: Mapping[str, str]) -> Orde
     except BuildError as error:
         return Order(variant, str(error))
     return Order(replace(variant, listed=listed))
+
+
+def fewest_for_every_chip(matrix: Matrix) -> list[Variant]:
+    """What warp-rnnt-all requires: the fewest variants that serve each machine as well as all do.
+
+    Machine code is better than PTX, and the base wheel's PTX is always there.
+    """
+    from warp_rnnt._install.selection.fields import Fields
+    from warp_rnnt._install.selection.machine import Machine, Torch
+    from warp_rnnt._install.selection.rules import rank, read_variant
+
+    released = list(matrix.variants.values())
+    choices = [read_variant(Fields(variant.entry())) for variant in (matrix.base_ptx, *released)]
+    machines = set()  # every chip, under every driver or HIP runtime of a toolkit's major version
+    for variant, choice, minor in itertools.product(released, choices, range(10)):
+        level = choice.toolkit[0], minor
+        for chip in variant.can_build if variant.platform == choice.platform else ():
+            if variant.platform == "cuda":
+                machines.add(Machine(gpus=(chip.rstrip("af"),), cuda_driver=level))
+            else:
+                machines.add(Machine(gpus=(chip,), torch=Torch("", hip=level)))
+
+    needs = set()  # of each set, one variant must be installed
+    for machine in machines:
+        fits = [fit for fit in rank(machine, choices) if not fit.obstacle]
+        best = frozenset(fit.variant.name for fit in [f for f in fits if f.native] or fits)
+        if best and matrix.base_ptx.name not in best:
+            needs.add(best)
+    subsets = (s for n in range(len(released) + 1) for s in itertools.combinations(released, n))
+    return list(next(s for s in subsets if all(any(v.name in need for v in s) for need in needs)))
 
 
 def visible_gpus(platform: str) -> list[str]:

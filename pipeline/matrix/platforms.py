@@ -30,6 +30,7 @@ X86_64 = Platform("x86_64", "linux", "x86_64", ("manylinux2014_x86_64", "manylin
 _OTHERS = (
     Platform("aarch64", "linux", "aarch64", ("manylinux2014_aarch64", "manylinux_2_17_aarch64")),
     Platform("windows", "windows", "x86_64", ("win_amd64",)),
+    Platform("windows-arm64", "windows", "aarch64", ("win_arm64",)),
     Platform("macos", "macos", "aarch64", ("macosx_11_0_arm64",)),
 )
 PLATFORMS = {platform.name: platform for platform in (X86_64, *_OTHERS)}

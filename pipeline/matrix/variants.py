@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import datetime
 import difflib
 import json
 import os
@@ -20,7 +19,8 @@ from .targets import VARIABLES, Targets, parse, ptx_of
 INDEX_VARIABLE = "WARP_RNNT_INDEX"
 
 _PREFIXES = {"cuda": "cu", "rocm": "rocm"}
-_RECIPE_KEYS = {"conda": list, "pypi": list}
+_RECIPE_KEYS = {"conda": list, "pypi": list, "links": list}
+_RUNTIME_KEYS = {"package": str, "license": str, "text": list}
 # Before CUDA 11.8, the NVRTC for x86_64 knows no Jetson chip. These chips' PTX runs on them.
 _DESKTOP_RELATIVES = {"sm_53": "sm_52", "sm_62": "sm_61", "sm_72": "sm_70"}
 _FORMATS = {
@@ -31,12 +31,22 @@ _FORMATS = {
 
 
 @dataclass(frozen=True)
+class Runtime:
+    """Others' code that a compiler links into what it builds."""
+
+    name: str
+    package: str  # a regular expression for the package that it comes from
+    license: str
+    text: tuple[str, ...]  # patterns for the licence's file in the toolchain's folder
+
+
+@dataclass(frozen=True)
 class Recipe:
     """Everything that makes up one toolchain."""
 
     conda: tuple[str, ...]
     pypi: tuple[str, ...]
-    conda_date: datetime.date
+    links: tuple[Runtime, ...]
 
 
 @dataclass(frozen=True)
@@ -78,6 +88,10 @@ class Matrix:
     tools: Mapping[str, Recipe]
     variants: Mapping[str, Variant]
     base_ptx: Variant  # the device code in the base wheels, under the name "ptx"
+
+    @property
+    def recipes(self) -> dict[str, Recipe]:
+        return {**self.base, **self.tools, **{n: v.recipe for n, v in self.variants.items()}}
 
     def builders_of(self, chip: str) -> list[str]:
         """The variants whose toolkit can compile for this chip."""
@@ -142,17 +156,22 @@ def load(path: Path = ROOT / "variants.toml") -> Matrix:
 
 
 def _matrix(top: dict[str, Any]) -> Matrix:
-    sections = dict.fromkeys(["base", "tools", "variants"], dict)
-    _check(top, "", {"conda_date": datetime.date, "base_ptx": str, **sections})
+    sections = dict.fromkeys(["base", "runtimes", "tools", "variants"], dict)
+    _check(top, "", {"base_ptx": str, **sections})
     _check(top["base"], "base.", dict.fromkeys(PLATFORMS, dict))
-    date = top["conda_date"]
+    runtimes = {}
+    for name, table in top["runtimes"].items():
+        _check(table, f"runtimes.{name}.", _RUNTIME_KEYS)
+        runtimes[name] = Runtime(name, table["package"], table["license"], tuple(table["text"]))
 
     def recipes(section: str) -> dict[str, Recipe]:
+        found = {}
         for name, table in top[section].items():
             _check(table, f"{section}.{name}.", {}, _RECIPE_KEYS)
-        return {name: _recipe(table, date) for name, table in top[section].items()}
+            found[name] = _recipe(table, f"{section}.{name}.", runtimes)
+        return found
 
-    variants = {name: _variant(name, table, date) for name, table in top["variants"].items()}
+    variants = {name: _variant(name, table, runtimes) for name, table in top["variants"].items()}
     ptx_only = {name: variant for name, variant in variants.items() if variant.ptx_only}
     if top["base_ptx"] not in ptx_only:
         raise BuildError(f"base_ptx must name a ptx_only variant: {', '.join(ptx_only)}.")
@@ -160,7 +179,7 @@ def _matrix(top: dict[str, Any]) -> Matrix:
     return Matrix(recipes("base"), recipes("tools"), variants, base_ptx)
 
 
-def _variant(name: str, table: Any, date: datetime.date) -> Variant:
+def _variant(name: str, table: Any, runtimes: Mapping[str, Runtime]) -> Variant:
     where = f"variants.{name}."
     platform = "rocm" if name.startswith(_PREFIXES["rocm"]) else "cuda"
     key = VARIABLES[platform]
@@ -179,11 +198,16 @@ def _variant(name: str, table: Any, date: datetime.date) -> Variant:
             raise BuildError(f"{where}{key} has {chip}, which is not in {where}can_build.")
     rest = {key: table[key] for key in (*own, "ptx_only", "default") if key in table}
     rest["run_on"] = tuple(table.get("run_on", ()))
-    return Variant(name, platform, toolkit, listed, can_build, _recipe(table, date), **rest)
+    recipe = _recipe(table, where, runtimes)
+    return Variant(name, platform, toolkit, listed, can_build, recipe, **rest)
 
 
-def _recipe(table: dict[str, Any], date: datetime.date) -> Recipe:
-    return Recipe(tuple(table.get("conda", ())), tuple(table.get("pypi", ())), date)
+def _recipe(table: dict[str, Any], where: str, runtimes: Mapping[str, Runtime]) -> Recipe:
+    for name in table.get("links", ()):
+        if name not in runtimes:
+            raise BuildError(f"{where}links has the unknown {name}. {suggest(name, runtimes)}")
+    links = tuple(runtimes[name] for name in table.get("links", ()))
+    return Recipe(tuple(table.get("conda", ())), tuple(table.get("pypi", ())), links)
 
 
 def _check(

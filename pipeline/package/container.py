@@ -13,8 +13,8 @@ from pathlib import Path
 from .. import BuildError
 from ..matrix.platforms import PLATFORMS, Platform
 from ..matrix.targets import Targets
-from ..matrix.variants import Variant, load, wheel_name
-from ..support.project import VERSION, requirements
+from ..matrix.variants import INDEX_VARIABLE, Variant, index_url, load, wheel_name
+from ..support.project import VERSION
 from ..support.system import run, say, write_tree
 from . import wheels
 
@@ -65,11 +65,7 @@ class Builder:
     def _build_image(self, toolchain: str, source: Path) -> str:
         """Returns the image's id, which another build cannot move as it can a tag."""
         say(f"{toolchain}: building the image")
-        arguments = {
-            "TOOLCHAIN": toolchain,
-            "REQUIREMENTS": " ".join(requirements("toolchain")),
-            "BASE_IMAGE": self.base_image,
-        }
+        arguments = {"TOOLCHAIN": toolchain, "BASE_IMAGE": self.base_image}
         options = [f"--build-arg={key}={value}" for key, value in arguments.items() if value]
         if bundle := os.environ.get("SSL_CERT_FILE"):
             options.append(f"--secret=id=certificates,src={bundle}")
@@ -85,7 +81,7 @@ def staged_project(product: Platform | Variant) -> dict[str, bytes]:
     targets = str(product.listed).split() if isinstance(product, Variant) else []
     return {
         **{f"source/{name}": data for name, data in wheels.sdist_files().items()},
-        "order.json": json.dumps([product.name, *targets]).encode(),
+        "order.json": json.dumps([product.name, index_url() or "", *targets]).encode(),
         "pyproject.toml": _PYPROJECT,
     }
 
@@ -94,6 +90,6 @@ def build_wheel(
     wheel_directory: str, config_settings: object = None, metadata_directory: object = None
 ) -> str:
     """The build backend of a staged project, which runs inside the image."""
-    name, *targets = json.loads(Path("order.json").read_bytes())
+    name, os.environ[INDEX_VARIABLE], *targets = json.loads(Path("order.json").read_bytes())
     product = PLATFORMS.get(name) or replace(load().variants[name], listed=Targets.of(targets))
     return wheels.build_wheel(product, Path(wheel_directory)).name

@@ -1,28 +1,33 @@
-"""Makes the base's sdist and wheels, and each variant's wheel."""
+"""Makes the base's sdist and wheels, each variant's wheel, and warp-rnnt-all."""
 
 from __future__ import annotations
 
 import functools
+import json
+import re
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
-from .. import ROOT
+from .. import ROOT, BuildError
 from ..compile import cuda, host, rocm
 from ..compile.steps import Files
 from ..matrix.platforms import LIBRARIES, Platform
-from ..matrix.variants import Variant, load, matrix_json, wheel_name
+from ..matrix.variants import Recipe, Runtime, Variant, load, matrix_json, wheel_name
 from ..support.project import CSRC, VERSION, metadata, read_sources, read_tree
 from ..support.system import run
+from ..toolchain.fetch import Package, install, packages
 from .archives import write_sdist, write_wheel
 from .manifest import BASE_PTX, MANIFEST, manifest
+
+SBOM = "sboms/sbom.cdx.json"
 
 
 def build_wheel(product: Platform | Variant, folder: Path, csrc: Path = CSRC) -> Path:
     sources = read_tree(csrc)  # once, so that an edit during the build cannot slip past the cache
     if isinstance(product, Variant):
-        files = _device_files(product, sources)
-        about = _variant_metadata(product)
+        files, about = _device_files(product, sources), _variant_metadata(product)
     else:
         library = host.library(host.pinned_compiler(product.name), sources, product.label)
         files = read_tree(ROOT / "warp_rnnt")
@@ -30,25 +35,32 @@ def build_wheel(product: Platform | Variant, folder: Path, csrc: Path = CSRC) ->
         files["_lib/matrix.json"] = matrix_json().encode()
         if product.has_gpus:
             files.update(_device_files(load().base_ptx, sources, BASE_PTX))
-        about = _from_setuptools()["PKG-INFO"]
+        about = _from_setuptools()["PKG-INFO"].decode()
 
-    package, pure = product.package, str(isinstance(product, Variant)).lower()
-    info = f"{package}-{VERSION}.dist-info"
-    header = f"Wheel-Version: 1.0\nGenerator: warp-rnnt\nRoot-Is-Purelib: {pure}\n"
-    tags = "".join(f"Tag: py3-none-{tag}\n" for tag in product.tags)
-    members = {
-        **{f"{package}/{name}": data for name, data in files.items()},
-        f"{info}/METADATA": about,
-        f"{info}/WHEEL": (header + tags).encode(),
-        f"{info}/licenses/LICENSE": (ROOT / "LICENSE").read_bytes(),
+    licenses = {
+        license_file(runtime): _license_text(runtime, install(recipe, name))
+        for name, recipe in toolchains(product).items()
+        for runtime in recipe.links
     }
-    return write_wheel(folder / wheel_name(product), members)
+    listed = "".join(f"License-File: {name}\n" for name in licenses)
+    info = {
+        "METADATA": re.sub("License-File: LICENSE\n", rf"\g<0>{listed}", about, count=1).encode(),
+        SBOM: sbom(product),
+        **{f"licenses/{name}": text for name, text in licenses.items()},
+    }
+    return _write(folder / wheel_name(product), product.tags, files, info)
 
 
-def _device_files(variant: Variant, sources: Files, folder: str = "") -> dict[str, bytes]:
-    code = (cuda if variant.platform == "cuda" else rocm).device_code(variant, sources)
-    files = {**code, MANIFEST: manifest(variant.entry(), code)}
-    return {folder + name: data for name, data in files.items()}
+def build_all_wheel(variants: Sequence[Variant], folder: Path) -> Path:
+    """warp-rnnt-all, which holds nothing and requires these variants."""
+    needs = [f'warp-rnnt-{v.name}=={VERSION}; sys_platform != "darwin"' for v in variants]
+    text = (
+        "Installs warp-rnnt, the RNN-Transducer loss for PyTorch, with the fewest variants that\n"
+        "give every NVIDIA and AMD GPU its best code. It is for images, clusters and lock files."
+    )
+    about = _metadata("all", "warp-rnnt with machine code for every GPU", text, needs)
+    path = folder / f"warp_rnnt_all-{VERSION}-py3-none-any.whl"
+    return _write(path, ["any"], {}, {"METADATA": about.encode()})
 
 
 def sdist_files() -> dict[str, bytes]:
@@ -63,6 +75,83 @@ def base_sdist(folder: Path) -> Path:
     return write_sdist(folder / f"{stem}.tar.gz", members)
 
 
+def toolchains(product: Platform | Variant) -> dict[str, Recipe]:
+    """Every toolchain that has a part in this wheel, by name."""
+    matrix = load()
+    if isinstance(product, Platform):
+        ptx = toolchains(matrix.base_ptx) if product.has_gpus else {}
+        return {product.label: matrix.base[product.name], **ptx}
+    tools = [rocm.NEWER[target] for target in product.targets.machine if target in rocm.NEWER]
+    if cuda.borrows_packer(product):
+        tools.append("fatbinary")
+    return {product.name: product.recipe, **{name: matrix.tools[name] for name in tools}}
+
+
+def license_file(runtime: Runtime) -> str:
+    return f"LICENSE.{runtime.name}"
+
+
+def sbom(product: Platform | Variant) -> bytes:
+    """CycloneDX, as PEP 770 advises: others' code in the wheel, and the packages that built it."""
+    name, recipes = product.package.replace("_", "-"), toolchains(product).values()
+    root = f"pkg:pypi/{name}@{VERSION}"
+    linked = []
+    for recipe in recipes:
+        for runtime in recipe.links:
+            (source,) = (p for p in packages(recipe) if re.fullmatch(runtime.package, p.name))
+            own = {"type": "library", "bom-ref": runtime.name, "name": runtime.name}
+            licenses = [{"expression": runtime.license}]
+            linked.append({**_component(source), **own, "licenses": licenses})
+    tools = dict.fromkeys(package for recipe in recipes for package in packages(recipe))
+    wheel = {"type": "library", "bom-ref": root, "name": name, "version": VERSION, "purl": root}
+    document = {
+        "bomFormat": "CycloneDX",
+        "specVersion": "1.6",
+        "version": 1,
+        "metadata": {"component": wheel, "tools": {"components": [*map(_component, tools)]}},
+        "components": linked,
+        "dependencies": [{"ref": root, "dependsOn": [part["name"] for part in linked]}],
+    }
+    return (json.dumps(document, indent=1) + "\n").encode()
+
+
+def _component(package: Package) -> dict[str, object]:
+    channel = "?channel=conda-forge" if package.registry == "conda" else ""
+    return {
+        "type": "application",
+        "name": package.name,
+        "version": package.version,
+        "purl": f"pkg:{package.registry}/{package.name}@{package.version}{channel}",
+        "hashes": [{"alg": "SHA-256", "content": package.sha256}],
+    }
+
+
+def _license_text(runtime: Runtime, prefix: Path) -> bytes:
+    found = sorted(path for pattern in runtime.text for path in prefix.glob(pattern))
+    if not found:
+        raise BuildError(f"variants.toml: runtimes.{runtime.name}.text finds no file in {prefix}.")
+    return b"\n".join(path.read_bytes() for path in found)
+
+
+def _device_files(variant: Variant, sources: Files, folder: str = "") -> dict[str, bytes]:
+    code = (cuda if variant.platform == "cuda" else rocm).device_code(variant, sources)
+    files = {**code, MANIFEST: manifest(variant.entry(), code)}
+    return {folder + name: data for name, data in files.items()}
+
+
+def _write(path: Path, tags: Sequence[str], files: Files, info: Files) -> Path:
+    """`files` go into the package's folder, and `info` into .dist-info."""
+    package, pure = path.name.partition("-")[0], str("any" in tags).lower()
+    header = f"Wheel-Version: 1.0\nGenerator: warp-rnnt\nRoot-Is-Purelib: {pure}\n"
+    header += "".join(f"Tag: py3-none-{tag}\n" for tag in tags)
+    info = {**info, "WHEEL": header.encode(), "licenses/LICENSE": (ROOT / "LICENSE").read_bytes()}
+    members = {
+        **{f"{package}/{name}": data for name, data in files.items()},
+        **{f"{package}-{VERSION}.dist-info/{name}": data for name, data in info.items()},
+    }
+    return write_wheel(path, members)
+
+
 @functools.cache
 def _from_setuptools() -> Files:
     """The metadata and the list of sources, so that a release and a source install agree."""
@@ -71,24 +160,29 @@ def _from_setuptools() -> Files:
         return read_tree(Path(scratch, "warp_rnnt.egg-info"))
 
 
-def _variant_metadata(variant: Variant) -> bytes:
-    project = metadata()
+def _variant_metadata(variant: Variant) -> str:
     if variant.platform == "cuda":
         toolkit, needs = f"CUDA {variant.toolkit}", "only NVIDIA's driver"
     else:
         toolkit, needs = f"ROCm {variant.toolkit}", "the HIP runtime that torch has loaded"
-    return f"""\
-Metadata-Version: 2.4
-Name: warp-rnnt-{variant.name}
-Version: {VERSION}
-Summary: warp-rnnt's GPU kernels for {toolkit}
-License-Expression: {project["license"]}
-License-File: LICENSE
-Requires-Python: {project["requires-python"]}
-Requires-Dist: warp-rnnt=={VERSION}
-Description-Content-Type: text/plain
+    text = (
+        f"The GPU kernels of warp-rnnt, the RNN-Transducer loss for PyTorch, for {toolkit}:\n"
+        f"{variant.targets}.\nThey need {needs}."
+    )
+    return _metadata(variant.name, f"warp-rnnt's GPU kernels for {toolkit}", text)
 
-The GPU kernels of warp-rnnt, the RNN-Transducer loss for PyTorch, for {toolkit}:
-{variant.targets}.
-They need {needs}.
-""".encode()
+
+def _metadata(suffix: str, summary: str, text: str, needs: Sequence[str] = ()) -> str:
+    project = metadata()
+    lines = [
+        "Metadata-Version: 2.4",
+        f"Name: warp-rnnt-{suffix}",
+        f"Version: {VERSION}",
+        f"Summary: {summary}",
+        f"License-Expression: {project['license']}",
+        "License-File: LICENSE",
+        f"Requires-Python: {project['requires-python']}",
+        *(f"Requires-Dist: {need}" for need in (f"warp-rnnt=={VERSION}", *needs)),
+        "Description-Content-Type: text/plain",
+    ]
+    return "\n".join([*lines, "", text, ""])

@@ -7,10 +7,11 @@ import struct
 import zipfile
 from dataclasses import replace
 
+import lief
 import pytest
 
 from pipeline import BuildError
-from pipeline.audit.wheel import MAX_BYTES, audit
+from pipeline.audit import MAX_BYTES, audit
 from pipeline.compile import cuda, host, rocm
 from pipeline.matrix.platforms import LIBRARIES, PLATFORMS, X86_64
 from pipeline.matrix.targets import Targets
@@ -228,6 +229,41 @@ def test_metadata(sound, file, right, wrong, field):
 
 def test_record(sound):
     wheel = sound(CUDA)
-    with zipfile.ZipFile(wheel, "a") as archive:
-        archive.writestr(f"warp_rnnt_cu121-{VERSION}.dist-info/licenses/UNLISTED", b"")
+    files = read_wheel(wheel)
+    with zipfile.ZipFile(wheel, "w") as archive:
+        for name, data in files.items():
+            archive.writestr(name, data + b"\n" * name.endswith("/LICENSE"))
     refused(wheel, CUDA, "RECORD does not match")
+
+
+@pytest.mark.parametrize(
+    ("product", "phrases"),
+    [
+        (X86_64, {"gcc": "RUNTIME LIBRARY EXC", "glibc": "LESSER GENERAL", "libdevice": "NVIDIA"}),
+        (
+            PLATFORMS["windows"],
+            {"gcc": "GCC", "mingw-w64": "Zope", "winpthreads": "Lockless", "libdevice": "NVIDIA"},
+        ),
+        (PLATFORMS["macos"], {"zig": "Zig contributors"}),
+        (CUDA, {"libdevice": "NVIDIA"}),
+        (ROCM, {"rocm-device-libs": "Advanced Micro Devices"}),
+    ],
+    ids=["x86_64", "windows", "macos", "cuda", "rocm"],
+)
+def test_a_wheel_names_the_code_of_others_and_has_its_licences(sound, product, phrases):
+    wheel = sound(product)
+    files, info = read_wheel(wheel), f"{product.package}-{VERSION}.dist-info"
+    sbom = json.loads(files[f"{info}/{wheels.SBOM}"])
+    assert [component["name"] for component in sbom["components"]] == list(phrases)
+    for name, phrase in phrases.items():
+        assert phrase.encode() in files[f"{info}/licenses/LICENSE.{name}"]
+
+    refused(edited(wheel, wheels.SBOM, lambda _: b"{}"), product, "Its SBOM differs")
+    del files[f"{info}/licenses/LICENSE.{name}"]
+    refused(write_wheel(wheel, files), product, f"It lacks {info}/licenses/LICENSE.{name}")
+
+
+@each(*(platform for platform in PLATFORMS.values() if platform.os == "windows"))
+def test_a_dll_does_not_hold_the_time_of_its_build(sound, product):
+    dll = read_wheel(sound(product))["warp_rnnt/_lib/warp_rnnt.dll"]
+    assert lief.parse(dll).header.time_date_stamps == 0

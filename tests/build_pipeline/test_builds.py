@@ -10,10 +10,11 @@ import pytest
 
 from pipeline.commands import build
 from pipeline.matrix import orders
+from pipeline.matrix.platforms import X86_64
 from pipeline.matrix.targets import Targets
 from pipeline.matrix.variants import wheel_name
 from pipeline.package import container, wheels
-from pipeline.package.archives import read_sdist, read_wheel
+from pipeline.package.archives import read_sdist, read_wheel, write_wheel
 from pipeline.support.cache import cache_root
 from pipeline.support.project import read_tree
 from pipeline.support.system import run, write_tree
@@ -87,8 +88,7 @@ def test_a_wheel_that_fails_its_audit_never_reaches_dist(tiny, tmp_path):
         return wheels.build_wheel(product, folder, tiny / "csrc")
 
     asked = orders.plan(MATRIX, ["cu121"], ONE_TARGET)[1:]
-    outcomes = build.build(MATRIX, asked, tmp_path, from_other_sources)
-    (failed,) = (outcome for outcome in outcomes if not outcome.path)
+    (failed,) = build.build_wheels(asked, tmp_path, from_other_sources)
     assert failed.label == "cu121" and "failed its audit" in failed.note
     assert not list(tmp_path.glob("*cu121*"))
 
@@ -103,9 +103,43 @@ def test_a_failure_keeps_an_earlier_wheel_and_says_so(tiny, dist, tmp_path):
 
 def test_the_project_staged_for_an_image_builds_the_targets_asked_for(tmp_path):
     variant = replace(MATRIX.variants["cu121"], listed=Targets(("sm_80",)))
-    write_tree(tmp_path, container.staged_project(variant))
-    shutil.rmtree(tmp_path / "source/csrc")
-    write_tree(tmp_path / "source/csrc", TINY_CSRC)
-    run([sys.executable, "-m", "build", "--wheel", "--no-isolation"], cwd=tmp_path)
-    files = read_wheel(tmp_path / "dist" / wheel_name(variant))
+    files = build_staged(container.staged_project(variant), variant, tmp_path)
     assert json.loads(files["warp_rnnt_cu121/manifest.json"])["targets"] == ["sm_80"]
+
+
+def test_it_records_the_index_though_an_image_inherits_no_variable(tmp_path, monkeypatch):
+    monkeypatch.setenv("WARP_RNNT_INDEX", "https://a.test/simple")
+    project = container.staged_project(X86_64)
+    monkeypatch.delenv("WARP_RNNT_INDEX")
+    files = build_staged(project, X86_64, tmp_path)
+    assert json.loads(files["warp_rnnt/_lib/matrix.json"])["index"] == "https://a.test/simple"
+
+
+def build_staged(project, product, folder):
+    write_tree(folder, project)
+    shutil.rmtree(folder / "source/csrc")
+    write_tree(folder / "source/csrc", TINY_CSRC)
+    run([sys.executable, "-m", "build", "--wheel", "--no-isolation"], cwd=folder)
+    return read_wheel(folder / "dist" / wheel_name(product))
+
+
+def test_a_release_is_assembled_around_the_wheels_as_they_came(tmp_path):
+    project = copy_project(tmp_path / "project", tiny=True)
+    folder = project / "build/release/dist"
+
+    def step(name):
+        return pipeline("release", "--step", name, "base", cwd=project)
+
+    assert "lacks warp_rnnt-" in step("assemble").stdout
+    assert step("build").returncode == 0
+    (wheel,) = folder.iterdir()
+    files = read_wheel(wheel)
+    write_wheel(wheel, {**files, "warp_rnnt/stray.so": b""})
+    assert f"{wheel.name}: The wheel failed its audit" in step("assemble").stdout
+    # It passes the audit, and a rebuild would not give it.
+    before = sha256(write_wheel(wheel, {**files, "warp_rnnt/marked.py": b""}))
+    done = step("assemble")
+    assert done.returncode == 0 and "All 3 files pass `twine" in done.stdout, done.stdout
+    assert sha256(wheel) == before
+    (folder / "warp_rnnt-0.1.tar.gz").touch()
+    assert "Remove warp_rnnt-0.1.tar.gz" in step("assemble").stdout

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from pipeline import BuildError
-from pipeline.audit.device import kernels_in
+from pipeline.audit import kernels_in
 from pipeline.compile import cuda
 from pipeline.compile.steps import MODULE, with_headers
 from pipeline.matrix.targets import Targets

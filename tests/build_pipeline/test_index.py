@@ -2,22 +2,26 @@
 
 import functools
 import os
+import shutil
 import subprocess
 import sys
 import venv
 from http.server import SimpleHTTPRequestHandler
 
 import pytest
+from packaging.metadata import Metadata
 
 from pipeline import BuildError
-from pipeline.package.archives import read_wheel, write_sdist, write_wheel
+from pipeline.package.archives import read_wheel, write_wheel
 from pipeline.package.index import write_index
+from pipeline.package.wheels import build_all_wheel
+from pipeline.support.project import VERSION, read_tree
 from pipeline.support.system import write_tree
 
-from .helpers import pipeline, serving, sha256
+from .helpers import MATRIX, pipeline, serving
 
 
-def install(installer, site, name, home):
+def install(installer, site, name, home, *options):
     """Installs from the site alone, beside a make-believe torch. Returns the run and the folder."""
     venv.create(home, symlinks=True)
     (packages,) = home.glob("lib/python*/site-packages")
@@ -32,7 +36,7 @@ def install(installer, site, name, home):
     env.update(PIP_CONFIG_FILE=os.devnull, PIP_DISABLE_PIP_VERSION_CHECK="1")
     # Served from the parent, to show that the site works under any path.
     with serving(functools.partial(SimpleHTTPRequestHandler, directory=site.parent)) as address:
-        source = ["--index-url", f"{address}/{site.name}/simple", name]
+        source = ["--index-url", f"{address}/{site.name}/simple", name, *options]
         done = subprocess.run(
             [sys.executable, "-m", *command, *source], env=env, capture_output=True, text=True
         )
@@ -61,22 +65,73 @@ def test_a_variant_installs_with_its_base(site, tmp_path, installer, variant):
 
 @pytest.mark.toolchain
 def test_an_altered_file_is_refused(site, tmp_path):
-    (wheel,) = site.glob("files/*cu121*")
+    (wheel,) = site.glob("files/*cu121*.whl")
     write_wheel(wheel, {**read_wheel(wheel), "extra": b""})
     done, _ = install("pip", site, "warp-rnnt-cu121", tmp_path / "env")
     assert done.returncode != 0 and "DO NOT MATCH THE HASHES" in done.stderr
 
 
+def release(folder, version, text=b""):
+    """A folder with one wheel of `thing`."""
+    info = f"thing-{version}.dist-info"
+    about = f"Metadata-Version: 2.1\nName: thing\nVersion: {version}\nRequires-Python: >=3.7\n"
+    files = {
+        "thing.py": text,
+        f"{info}/METADATA": about.encode(),
+        f"{info}/WHEEL": b"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+    }
+    return write_wheel(folder / version / f"thing-{version}-py3-none-any.whl", files).parent
+
+
+@pytest.fixture
+def two_releases(tmp_path, monkeypatch):
+    """A site that got version 1.0 in 2020 and 2.0 in 2030, and then 1.0 once more."""
+    for version, now in (("1.0", 1.6e9), ("2.0", 1.9e9), ("1.0", 2e9)):
+        with monkeypatch.context() as patch:
+            patch.setattr("time.time", lambda now=now: now)
+            write_index(release(tmp_path, version), tmp_path / "site")
+    return tmp_path / "site"
+
+
 @pytest.mark.slow
-def test_the_index_keeps_earlier_releases(tmp_path):
-    links = []
-    for version in ("1.0", "2.0"):
-        about = {f"thing-{version}/PKG-INFO": b"Requires-Python: >=3.7\n"}
-        sdist = write_sdist(tmp_path / version / f"thing-{version}.tar.gz", about)
-        links.append(f'href="../../files/{sdist.name}#sha256={sha256(sdist)}"')
-        page = (write_index(sdist.parent, tmp_path / "site") / "thing/index.html").read_text()
-    assert [link for link in links if link not in page] == []
-    assert page.count('data-requires-python="&gt;=3.7"') == 2
+@pytest.mark.parametrize(("day", "version"), [("2025-01-01", "1.0"), ("2031-01-01", "2.0")])
+def test_earlier_releases_stay_with_their_upload_times(two_releases, tmp_path, day, version):
+    home = tmp_path / "env"
+    done, packages = install("uv", two_releases, "thing", home, f"--exclude-newer={day}")
+    assert done.returncode == 0, done.stderr
+    assert (packages / f"thing-{version}.dist-info").is_dir()
+
+
+@pytest.mark.slow
+def test_a_resolver_needs_only_the_metadata_files(two_releases, tmp_path):
+    for wheel in two_releases.glob("files/*.whl"):
+        wheel.unlink()
+    done, _ = install("uv", two_releases, "thing", tmp_path / "env", "--dry-run")
+    assert done.returncode == 0 and "thing==2.0" in done.stderr, done.stderr
+    assert (two_releases / "simple/thing/index.html").read_text().count('python="&gt;=3.7"') == 2
+
+
+@pytest.mark.slow
+def test_a_published_file_is_never_replaced(two_releases, tmp_path):
+    before, dist = read_tree(two_releases), release(tmp_path, "2.0", b"other")
+    shutil.copytree(release(tmp_path, "1.5"), dist, dirs_exist_ok=True)
+    with pytest.raises(BuildError, match=r"other bytes for thing-2\.0.*Raise the version"):
+        write_index(dist, two_releases)
+    assert read_tree(two_releases) == before
+
+
+@pytest.mark.slow
+def test_warp_rnnt_all_requires_its_variants_except_on_macos(tmp_path):
+    wheel = build_all_wheel([MATRIX.variants["cu118"], MATRIX.variants["rocm70"]], tmp_path)
+    about = Metadata.from_email(read_wheel(wheel)[f"warp_rnnt_all-{VERSION}.dist-info/METADATA"])
+
+    def needs(system):
+        where = {"sys_platform": system}
+        return [r.name for r in about.requires_dist if not r.marker or r.marker.evaluate(where)]
+
+    assert {str(need.specifier) for need in about.requires_dist} == {f"=={VERSION}"}
+    assert needs("linux") == needs("win32") == ["warp-rnnt", "warp-rnnt-cu118", "warp-rnnt-rocm70"]
+    assert needs("darwin") == ["warp-rnnt"]
 
 
 def test_an_empty_folder_is_refused(tmp_path):

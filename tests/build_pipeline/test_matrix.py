@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from pipeline import ROOT, BuildError
-from pipeline.commands import views
+from pipeline.commands import cli
 from pipeline.matrix import orders, variants
 from pipeline.support.project import VERSION
 from pipeline.support.system import run
@@ -43,13 +43,14 @@ def test_a_cuda_wheel_has_machine_code_for_every_card_in_its_toolkits_range(name
 @pytest.mark.parametrize(
     ("name", "pattern"),
     [
-        ("rocm57", "gfx90[068a]|gfx942|gfx103[0-6]|gfx110[0-3]"),
-        ("rocm64", "gfx90[068a]|gfx942|gfx103[0-6]|gfx11[05][0-3]|gfx120[01]"),
-        ("rocm70", "gfx90[068a]|gfx942|gfx950|gfx103[0-6]|gfx11[05][0-3]|gfx120[01]"),
+        ("rocm57", "gfx110[0-3]"),
+        ("rocm64", "gfx11[05][0-3]|gfx120[01]"),
+        ("rocm70", "gfx950|gfx11[05][0-3]|gfx120[01]|gfx1250"),
     ],
 )
-def test_a_rocm_wheel_covers_instinct_and_every_chip_from_rdna2_on(name, pattern):
+def test_a_rocm_wheel_covers_instinct_and_every_chip_from_rdna_on(name, pattern):
     chips = [f"gfx{number:x}" for number in range(0x900, 0x1300)]
+    pattern += "|gfx90[068a]|gfx942|gfx101[0-2]|gfx103[0-6]"
     wanted = [chip for chip in chips if re.fullmatch(pattern, chip)]
     assert list(MATRIX.variants[name].targets.machine) == wanted
 
@@ -95,8 +96,8 @@ def test_one_entry_adds_a_variant_everywhere(tmp_path):
     """
     grown = load(tmp_path, TEXT + entry)
     assert orders.plan(grown, ["all"], {})[-1].label == "cu129"
-    assert "| `cu129` | CUDA 12.9 |" in views.support_page(grown)
-    assert '"cu129"' in views.release_jobs(grown, f"v{VERSION}")
+    assert "| `cu129` | CUDA 12.9 |" in cli.support_page(grown)
+    assert '"cu129"' in cli.release_jobs(grown, f"v{VERSION}")
 
 
 @pytest.mark.parametrize(
@@ -110,6 +111,7 @@ def test_one_entry_adds_a_variant_everywhere(tmp_path):
         ("7.5+PTX", "8.0", "has sm_80, which is not in variants.cu101.can_build"),
         (":a8d02f3c", ":", "variants.cu118.pypi must be NAME==VERSION --hash=sha256:DIGEST"),
         ('base_ptx = "cu101"', 'base_ptx = "cu121"', "must name a ptx_only variant: cu101"),
+        ('"glibc"]', '"glib"]', "base.x86_64.links has the unknown glib. Did you mean glibc?"),
         ("base.aarch64", "base.arm64", "base.arm64 is not a known key"),
         ("code_object = 4", "", "variants.rocm57.code_object is missing"),
         ("PYTORCH_ROCM_ARCH", "TORCH_CUDA_ARCH_LIST", "rocm57.TORCH_CUDA_ARCH_LIST is not a"),
@@ -124,20 +126,26 @@ def test_a_mistake_names_its_key(tmp_path, right, wrong, message):
 
 
 def test_the_support_table_is_current():
-    assert views.SUPPORT_PAGE.read_text() == views.support_page(MATRIX), (
-        "run `python -m pipeline docs`"
-    )
+    assert cli.SUPPORT_PAGE.read_text() == cli.support_page(MATRIX), "run `python -m pipeline docs`"
+    named = re.search(r"`warp-rnnt-all` requires (.*?)\.", cli.SUPPORT_PAGE.read_text())[1]
+    assert re.findall(r"`(\w+)`", named) == [v.name for v in orders.fewest_for_every_chip(MATRIX)]
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="older Pythons need tomli")
 def test_a_release_builds_every_wheel_and_plans_with_a_bare_python():
     output = run([sys.executable, "-S", "-m", "pipeline", "jobs", f"v{VERSION}"], cwd=ROOT)
     name, _, jobs = output.partition("=")
-    wheels = {job["name"]: job["wheel"] for job in json.loads(jobs)}
-    assert (name, len(set(wheels.values()))) == ("wheels", 17)
-    assert wheels["base-windows"] == f"warp_rnnt-{VERSION}-py3-none-win_amd64.whl"
+    wheels = {job["name"]: job["toolchain"] for job in json.loads(jobs)}
+    assert (name, len(set(wheels.values()))) == ("wheels", 18)
+    assert wheels["base-windows"] == "windows"
+
+
+def test_a_job_of_the_release_builds_one_wheel_with_the_matrixs_targets(monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0")
+    (order,) = cli.parse(["release", "--step=build", "cu121"]).orders
+    assert order.product == MATRIX.variants["cu121"]
 
 
 def test_a_tag_must_be_the_version():
     with pytest.raises(BuildError, match=f"makes this v{VERSION}"):
-        views.release_jobs(MATRIX, "v0.7.0")
+        cli.release_jobs(MATRIX, "v0.7.0")

@@ -1,11 +1,13 @@
 """From a command line and TORCH_CUDA_ARCH_LIST to the wheels to build."""
 
 import re
+from dataclasses import replace
 
 import pytest
 
 from pipeline import BuildError
 from pipeline.matrix import orders
+from pipeline.matrix.platforms import PLATFORMS
 from pipeline.matrix.targets import Targets, parse
 
 from .helpers import MATRIX, pipeline
@@ -70,9 +72,9 @@ def test_keywords():
         (["cu118", "rocm64"], ["base", "cu118", "rocm64"]),
         (["CU118,cu118"], ["base", "cu118"]),
         (["base"], ["base"]),
-        (["cu130-aarch64"], ["base-aarch64", "cu130"]),
-        (["cu121-windows", "base"], ["base", "base-windows", "cu121"]),
-        (["all"], ["base", "base-aarch64", "base-windows", "base-macos", *MATRIX.variants]),
+        (["base-aarch64"], ["base-aarch64"]),
+        (["cu121", "base-windows"], ["base", "base-windows", "cu121"]),
+        (["all"], [*(platform.label for platform in PLATFORMS.values()), *MATRIX.variants]),
     ],
 )
 def test_names(names, expected):
@@ -84,7 +86,7 @@ def test_an_unknown_name_gets_a_suggestion():
         orders.plan(MATRIX, ["cuda118"], {})
 
 
-@pytest.mark.parametrize("name", ["cu130-", "cu130-arm", "base-windows-macos", "all-windows"])
+@pytest.mark.parametrize("name", ["cu130-aarch64", "base-arm", "base-windows-macos", "all-windows"])
 def test_an_unknown_platform_is_refused(name):
     with pytest.raises(BuildError, match="There is no variant"):
         orders.plan(MATRIX, [name], {})
@@ -121,3 +123,27 @@ def test_a_missing_target_is_refused_before_anything_is_fetched(
     assert message in done.stdout
     assert "Traceback" not in done.stdout
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dropped", "expected"),
+    [
+        # Kepler and Xavier, Blackwell on a CUDA 12 driver, Thor, and one for each HIP runtime.
+        ("", "cu118 cu128 cu130 rocm57 rocm64 rocm70"),
+        # An Orin on JetPack 6 cannot use cu128.
+        ("cu118 rocm57", "cu112 cu121 cu128 cu130 rocm64 rocm70"),
+        ("cu128 cu130", "cu118 rocm57 rocm64 rocm70"),
+    ],
+)
+def test_warp_rnnt_all_follows_the_matrix(dropped, expected):
+    kept = {name: v for name, v in MATRIX.variants.items() if name not in dropped.split()}
+    chosen = orders.fewest_for_every_chip(replace(MATRIX, variants=kept))
+    assert [variant.name for variant in chosen] == expected.split()
+
+
+def test_warp_rnnt_all_has_machine_code_for_every_chip_that_any_variant_has():
+    def chips(variants):
+        return {chip for variant in variants for chip in variant.targets.machine}
+
+    assert chips(orders.fewest_for_every_chip(MATRIX)) == chips(MATRIX.variants.values())

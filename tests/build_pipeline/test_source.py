@@ -10,11 +10,11 @@ from dataclasses import replace
 import pytest
 
 from pipeline import BuildError
-from pipeline.audit.device import kernels_in
+from pipeline.audit import kernels_in
 from pipeline.commands import source
 from pipeline.matrix.orders import cuda_targets, rocm_targets
 from pipeline.support.system import run, write_tree
-from pipeline.toolchain import fetch, local
+from pipeline.toolchain import fetch
 
 from .helpers import MATRIX, ONE_TARGET, TINY_CSRC, copy_project, script
 
@@ -22,8 +22,8 @@ from .helpers import MATRIX, ONE_TARGET, TINY_CSRC, copy_project, script
 @pytest.fixture
 def bare(tmp_path, monkeypatch):
     """The environment of a machine with no GPU compiler."""
-    for platform, search in local._SEARCHES.items():
-        monkeypatch.setitem(local._SEARCHES, platform, replace(search, default_home=str(tmp_path)))
+    for platform, search in source._SEARCHES.items():
+        monkeypatch.setitem(source._SEARCHES, platform, replace(search, default_home=str(tmp_path)))
     return {"PATH": str(tmp_path / "path")}
 
 
@@ -76,18 +76,23 @@ def test_compilers_are_found_in_order(bare, tmp_path):
     for folder, more in [*places, ("named", {"CUDACXX": str(tmp_path / "named/nvcc")})]:
         nvcc = script(tmp_path / folder / "nvcc", "")
         bare.update(more)
-        assert local.choose_compiler(bare)[0].command == (str(nvcc),)
+        assert source.choose_compiler(bare)[0].command == (str(nvcc),)
+
+
+def test_clang_comes_before_the_hipcc_that_wraps_it(bare, tmp_path):
+    _, clang = (script(tmp_path / "bin" / name, "") for name in ("hipcc", "amdclang++"))
+    assert source.choose_compiler(bare)[0].command == (str(clang),)
 
 
 def test_with_both_compilers_the_request_or_the_card_decides(bare, tmp_path, monkeypatch):
     def platform(request):
-        compiler, _ = local.choose_compiler({**bare, "WARP_RNNT_BUILD": request})
+        compiler, _ = source.choose_compiler({**bare, "WARP_RNNT_BUILD": request})
         return compiler and compiler.platform
 
-    for program in ("nvcc", "hipcc"):
+    for program in ("nvcc", "amdclang++"):
         script(tmp_path / "path" / program, "")
     monkeypatch.setattr("warp_rnnt._install.selection.probe.torch_on_disk", lambda: None)
-    monkeypatch.setattr(local, "visible_gpus", lambda name: ["gfx90a"] * (name == "rocm"))
+    monkeypatch.setattr(source, "visible_gpus", lambda name: ["gfx90a"] * (name == "rocm"))
     assert [platform(request) for request in ("", "CUDA", "cpu")] == ["rocm", "cuda", None]
 
 
@@ -95,7 +100,7 @@ def test_with_both_compilers_the_request_or_the_card_decides(bare, tmp_path, mon
     ("environ", "message"),
     [
         ({"WARP_RNNT_BUILD": "cuda"}, "WARP_RNNT_BUILD=cuda needs a GPU compiler. nvcc is not"),
-        ({"WARP_RNNT_BUILD": "rocm"}, "WARP_RNNT_BUILD=rocm needs a GPU compiler. hipcc is not"),
+        ({"WARP_RNNT_BUILD": "rocm"}, "WARP_RNNT_BUILD=rocm needs a GPU compiler. amdclang"),
         ({"WARP_RNNT_BUILD": "gpu"}, "Set it to cuda, rocm or cpu"),
         ({"CUDACXX": "/nowhere/nvcc"}, "CUDACXX is '/nowhere/nvcc', which is not a program"),
         ({"CXX": "/nowhere/c++"}, "No C"),
@@ -112,7 +117,7 @@ def test_a_missing_compiler_is_recorded_and_old_device_code_goes(bare, build, tm
     assert sorted(files) == ["libwarp_rnnt.so", "matrix.json", "source_build.json"]
     record = json.loads(files["source_build.json"].read_text())
     assert record["gpu"] is None
-    assert "nvcc is not" in record["reason"] and "hipcc is not" in record["reason"]
+    assert "nvcc is not" in record["reason"] and "amdclang++ is not" in record["reason"]
 
 
 def test_a_broken_compiler_fails_the_install(bare, build, tmp_path):
@@ -124,19 +129,24 @@ def test_a_broken_compiler_fails_the_install(bare, build, tmp_path):
 @pytest.mark.toolchain
 @pytest.mark.parametrize(
     ("name", "program", "expected"),
-    [("cu121", "nvcc", "sm_80 compute_90"), ("rocm57", "hipcc", "gfx90a")],
+    [
+        ("cu121", "nvcc", "sm_80 compute_90"),
+        ("rocm57", "amdclang++", "gfx90a"),
+        ("rocm57", "hipcc", "gfx90a"),
+    ],
 )
 def test_a_compiler_on_the_path_is_used(bare, build, tmp_path, name, program, expected):
     variant = MATRIX.variants[name]
     if program == "nvcc":
         at = fetch.tool("nvcc") / "bin"
         text = f'exec "{at}/nvcc" -ccbin "{at}/x86_64-conda-linux-gnu-g++" "$@"'
-    else:  # hipcc is such a wrapper itself
-        at = fetch.install(variant.recipe, name)
-        text = (
-            'test "$1" = --version && echo "HIP version: 5.7.31921-d1770ee1b" && exit\n'
-            f'exec "{at}/bin/clang++" --rocm-device-lib-path="{at}/lib/amdgcn/bitcode" "$@"'
-        )
+    else:  # clang, and the least that it takes for an installation of ROCm
+        at, rocm = fetch.install(variant.recipe, name), tmp_path / "rocm"
+        write_tree(rocm, {"share/hip/version": b"HIP_VERSION_MAJOR=5\nHIP_VERSION_MINOR=7\n"})
+        (rocm / "amdgcn").symlink_to(at / "lib/amdgcn")
+        text = f'ROCM_PATH="{rocm}" exec "{at}/bin/clang++" "$@"'
+        if program == "hipcc":
+            text = f'test "$1" = --version && echo "HIP version: 5.7.31921" && exit\n{text}'
     script(tmp_path / "path" / program, text)
     files = build({**bare, **ONE_TARGET, "TORCH_CUDA_ARCH_LIST": "8.0;12.0"})
     assert json.loads(files["source_build.json"].read_text())["gpu"] == variant.platform

@@ -1,1 +1,0 @@
-"""Checks a wheel before it reaches dist/, trusting only its bytes."""

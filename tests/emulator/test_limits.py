@@ -1,4 +1,7 @@
-"""Whole losses on emulated GPUs that the machines at hand are not: small ones and failing ones."""
+"""Whole losses on emulated GPUs that the machines at hand are not.
+
+These are small, or fail, or see pinned memory at an address of their own.
+"""
 
 import ctypes
 import shutil
@@ -7,6 +10,8 @@ import pytest
 import torch
 from losses import kinds
 
+import warp_rnnt
+from warp_rnnt import _library
 from warp_rnnt._install import installed
 from warp_rnnt._library import LIBRARIES, Library
 
@@ -16,23 +21,39 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not build.POSSIBLE, reason=bu
 CPU = torch.device("cpu")
 
 
-@pytest.fixture(scope="module")
-def kernels():
-    return build.driver("cuda")
+def in_place_of_the_cpu(maker, image, threads, folder, monkeypatch):
+    """A new stand-in driver, whose GPU 2 computes the losses of CPU tensors."""
+    # Copies of a library share no state.
+    library = ctypes.CDLL(shutil.copy(installed.LIBRARY, str(folder)))
+    path = shutil.copy(build.driver(maker), folder)
+    driver = stand_in.open_driver(path)
+    driver.emulator_limit_threads(threads)
+    assert stand_in.bind(library, maker, path) == (0, "")
+    assert stand_in.load(library, 2, image) == (0, "")
+    monkeypatch.setitem(LIBRARIES, CPU, Library(library, CPU, gpu=2))
+    return driver
 
 
 @pytest.fixture
-def jetson_nano(kernels, tmp_path, monkeypatch):
-    """The stand-in driver, with registers for 256 threads a block, in place of the CPU."""
-    # Copies of a library share no state.
-    library = ctypes.CDLL(shutil.copy(installed.LIBRARY, str(tmp_path)))
-    path = shutil.copy(kernels, tmp_path)
-    driver = stand_in.open_driver(path)
-    driver.emulator_limit_threads(256)
-    assert stand_in.bind(library, "cuda", path) == (0, "")
-    assert stand_in.load(library, 2, stand_in.PTX) == (0, "")
-    monkeypatch.setitem(LIBRARIES, CPU, Library(library, CPU, gpu=2))
-    return driver
+def jetson_nano(tmp_path, monkeypatch):
+    """It has registers for 256 threads a block."""
+    return in_place_of_the_cpu("cuda", stand_in.PTX, 256, tmp_path, monkeypatch)
+
+
+@pytest.fixture(params=["cuda", "hip"])
+def registered(request, tmp_path, monkeypatch):
+    """The blocks of pinned memory so far. A kernel that uses the host's address for one fails."""
+    maker, blocks, allocate = request.param, [], _library._host_memory
+    driver = in_place_of_the_cpu(maker, stand_in.IMAGES[maker], 1024, tmp_path, monkeypatch)
+
+    def allocate_and_register(size, pinned):
+        blocks.append(allocate(size, pinned))
+        driver.emulator_register(blocks[-1], size)
+        return blocks[-1]
+
+    monkeypatch.setattr(_library, "_host_memory", allocate_and_register)
+    yield blocks
+    driver.emulator_unregister_all()
 
 
 @pytest.mark.parametrize("kind", [{}, kinds.KINDS["tdt"]], ids=["plain", "tdt"])
@@ -51,3 +72,21 @@ def test_whichever_launch_fails_the_caller_is_told_why(jetson_nano):
         jetson_nano.emulator_fail(b"cuLaunchKernel", 700, earlier, 1)
         with pytest.raises(RuntimeError, match="illegal address"):
             kinds.run({}, batch, CPU)
+
+
+@pytest.mark.parametrize("on_host", [False, True], ids=["labels on the GPU", "labels on the CPU"])
+def test_flags_and_plans_in_pinned_memory_that_has_another_address(registered, on_host):
+    LIBRARIES[CPU].checks_on_host = on_host
+    batch = kinds.batch_for({})
+    kinds.verify({}, batch, CPU)
+    with pytest.raises(ValueError, match="labels"):
+        kinds.run({}, batch._replace(labels=batch.labels + 7), CPU)
+    kinds.verify({}, batch, CPU)
+    assert registered
+
+
+def test_logits_are_reported_through_pinned_memory_that_has_another_address(registered):
+    batch = kinds.batch_for({})
+    with pytest.raises(ValueError, match="from_logits"):
+        warp_rnnt.rnnt_loss(batch.scores + 1, *batch[1:], check=False)
+    assert registered

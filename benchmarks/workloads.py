@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import csv
 import random
+import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Sequence, Tuple
 
 Sizes = Sequence[Tuple[int, int]]  # (T, U) of each utterance
@@ -112,8 +114,9 @@ def _draw_corpus() -> Sizes:
 
 def _read_corpus(path: str) -> Sizes:
     try:
-        with open(path, newline="", encoding="utf-8-sig") as file:
-            sizes = [(int(row["frames"]), int(row["labels"])) for row in csv.DictReader(file)]
+        text = re.sub("[;\t]", ",", Path(path).read_text("utf-8-sig").lower().replace(" ", ""))
+        rows = csv.DictReader(line for line in text.splitlines() if line.strip(","))
+        sizes = [(int(row["frames"]), int(row["labels"])) for row in rows]
         if len(sizes) < 32 or min(map(min, sizes)) < 1:
             raise ValueError(f"it has {len(sizes)} rows, or a length under 1")
     except (OSError, KeyError, TypeError, ValueError, csv.Error) as error:

@@ -10,6 +10,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from packaging.licenses import InvalidLicenseExpression, canonicalize_license_expression
+
 from .. import ROOT, BuildError
 from ..compile import cuda, host, rocm
 from ..compile.steps import Files
@@ -95,13 +97,7 @@ def sbom(product: Platform | Variant) -> bytes:
     """CycloneDX, as PEP 770 advises: others' code in the wheel, and the packages that built it."""
     name, recipes = product.package.replace("_", "-"), toolchains(product).values()
     root = f"pkg:pypi/{name}@{VERSION}"
-    linked = []
-    for recipe in recipes:
-        for runtime in recipe.links:
-            (source,) = (p for p in packages(recipe) if re.fullmatch(runtime.package, p.name))
-            own = {"type": "library", "bom-ref": runtime.name, "name": runtime.name}
-            licenses = [{"expression": runtime.license}]
-            linked.append({**_component(source), **own, "licenses": licenses})
+    linked = [_linked(runtime, recipe) for recipe in recipes for runtime in recipe.links]
     tools = dict.fromkeys(package for recipe in recipes for package in packages(recipe))
     wheel = {"type": "library", "bom-ref": root, "name": name, "version": VERSION, "purl": root}
     document = {
@@ -113,6 +109,19 @@ def sbom(product: Platform | Variant) -> bytes:
         "dependencies": [{"ref": root, "dependsOn": [part["name"] for part in linked]}],
     }
     return (json.dumps(document, indent=1) + "\n").encode()
+
+
+def _linked(runtime: Runtime, recipe: Recipe) -> dict[str, object]:
+    where = f"variants.toml: runtimes.{runtime.name}"
+    sources = [p for p in packages(recipe) if re.fullmatch(runtime.package, p.name)]
+    if len(sources) != 1:
+        raise BuildError(f"{where}.package must match one locked package, not {len(sources)}.")
+    try:
+        licenses = [{"expression": canonicalize_license_expression(runtime.license)}]
+    except InvalidLicenseExpression as error:
+        raise BuildError(f"{where}.license must be an SPDX expression. {error}") from None
+    own = {"type": "library", "bom-ref": runtime.name, "name": runtime.name, "licenses": licenses}
+    return {**_component(sources[0]), **own}
 
 
 def _component(package: Package) -> dict[str, object]:

@@ -47,6 +47,14 @@ def test_a_package_with_another_hash_is_refused(cache, tmp_path):
     assert not list(tmp_path.glob("wrong/lib/*"))
 
 
+@pytest.mark.parametrize("key", ["package", "license"])
+def test_a_mistake_in_a_runtime_names_its_key(key):
+    variant = MATRIX.variants["cu121"]
+    links = (replace(variant.recipe.links[0], **{key: "nonsense"}),)
+    with pytest.raises(BuildError, match=rf"runtimes\.libdevice\.{key} must"):
+        wheels.sbom(replace(variant, recipe=replace(variant.recipe, links=links)))
+
+
 @pytest.mark.slow
 def test_every_sbom_is_cyclonedx():
     schema = pytest.importorskip("cyclonedx.schema")

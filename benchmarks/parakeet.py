@@ -2,16 +2,18 @@
 
 The model has its default size and random weights. A step is forward, backward and AdamW, under
 bfloat16 autocast. Time is the median of a few steps after the first, and memory is the peak of all
-that torch holds on the GPU. The exit status is 1 if a loss of ours differs from Transformers'.
+that torch holds on the GPU. The exit status is 1 if the losses differ.
 """
 
 from __future__ import annotations
 
 import argparse
+import math
 import statistics
 import sys
 import time
-from typing import Any, Callable, Dict
+import warnings
+from typing import Any, Callable, Dict, NamedTuple
 
 import torch
 import transformers
@@ -53,7 +55,8 @@ def model_loss(model: Any, batch: Batch) -> Any:
     return model(**batch).loss
 
 
-def fused_loss(model: Any, batch: Batch) -> Any:
+def by_hand(model: Any, batch: Batch) -> Any:
+    """The least that a fused step can cost. It is right only for a plain nn.Linear head."""
     config, head, labels = model.config, model.joint.head, batch["labels"]
     audio = model.get_audio_features(batch["input_features"], batch["attention_mask"])
     labels_lengths = (labels != config.pad_token_id).sum(-1)
@@ -72,42 +75,61 @@ def fused_loss(model: Any, batch: Batch) -> Any:
     return (costs / labels_lengths).mean()
 
 
-def measure(loss: Loss, model: Any, batch: Batch, steps: int) -> tuple[float, float, str]:
-    """The loss, milliseconds a step, and peak MiB."""
+class Step(NamedTuple):
+    milliseconds: float
+    peak: float  # MiB, or NaN on a CPU
+    value: float
+
+
+def run_step(loss: Loss, model: Any, batch: Batch, optimizer: torch.optim.Optimizer) -> Step:
     on_gpu = model.device.type == "cuda"
-    # A rate of 0 does all the work, and leaves every loss the same weights.
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
-    seconds = []
-    for _ in range(steps + 1):
-        torch.manual_seed(0)
-        start = time.perf_counter()
-        with torch.autocast(model.device.type, dtype=torch.bfloat16, enabled=on_gpu):
-            result = loss(model, batch)
-        result.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        value = result.item()  # waits for the GPU
-        seconds.append(time.perf_counter() - start)
-    peak = f"{torch.cuda.max_memory_allocated() / 2**20:,.0f}" if on_gpu else "not measured"
-    return value, 1e3 * statistics.median(seconds[1:]), peak
+    torch.manual_seed(0)
+    start = time.perf_counter()
+    with torch.autocast(model.device.type, dtype=torch.bfloat16, enabled=on_gpu):
+        result = loss(model, batch)
+    result.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    value = result.item()  # waits for the GPU
+    milliseconds = 1e3 * (time.perf_counter() - start)
+    peak = torch.cuda.max_memory_allocated() / 2**20 if on_gpu else math.nan
+    return Step(milliseconds, peak, value)
+
+
+def measure(losses: dict[str, Loss], model: Any, batch: Batch, steps: int) -> dict[str, Step]:
+    """The losses take turns, so that a drift in the host's speed is shared among them."""
+    # A rate of 0 does all the work, and leaves every loss the same weights.
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
+    rounds = [
+        [run_step(loss, model, batch, optimizer) for loss in losses.values()]
+        for _ in range(steps + 1)
+    ]
+    return {
+        name: Step(*map(statistics.median, zip(*taken)))
+        for name, taken in zip(losses, zip(*rounds[1:]))
+    }
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="a small float32 step on the CPU")
-    tiny = parser.parse_args().tiny
+    parser.add_argument("--own", action="store_true", help="time Transformers' slow loss too")
+    arguments = parser.parse_args()
+    tiny = arguments.tiny
     if not tiny and not torch.cuda.is_available():
         parser.error(f"torch {torch.__version__} finds no GPU; use --tiny to try the script")
     torch.manual_seed(0)
     model = make_model(tiny, torch.device("cpu" if tiny else "cuda"))
     shape = (2, 8, 3) if tiny else (16, 200, 60)
     batch = make_batch(model, *shape)
-    rows = {"Transformers' own": measure(model_loss, model, batch, 3)}
+    rows = measure({"Transformers' own": model_loss}, model, batch, 3) if arguments.own else {}
     warp_rnnt.compat.transformers.patch()
-    rows["after `patch()`"] = measure(model_loss, model, batch, 9)
-    rows["fused joint"] = measure(fused_loss, model, batch, 9)
+    rows.update(measure({"after `patch()`": model_loss}, model, batch, 5))
+    warnings.filterwarnings("error", "warp_rnnt.fuse")
+    fused: dict[str, Loss] = {"fused by hand": by_hand, "after `fuse(model)`": model_loss}
+    rows.update(measure(fused, warp_rnnt.fuse(model), batch, 3 if tiny else 25))
 
     print(
         f"{'CPU' if tiny else torch.cuda.get_device_name()}, torch {torch.__version__}, "
@@ -116,9 +138,14 @@ def main() -> int:
         f"V = {model.config.vocab_size}.\n"
     )
     print("| Loss | Step, ms | Peak memory, MiB | Value |\n|---|---|---|---|")
-    for name, (value, milliseconds, peak) in rows.items():
-        print(f"| {name} | {milliseconds:,.0f} | {peak} | {value:.4f} |")
-    expected, *values = (row[0] for row in rows.values())
+    for name, step in rows.items():
+        print(f"| {name} | {step.milliseconds:,.1f} | {step.peak:,.0f} | {step.value:.4f} |")
+    least, ours = (rows[name] for name in fused)
+    print(
+        f"\n`fuse` takes {ours.milliseconds / least.milliseconds:.3f} times the time and "
+        f"{ours.peak / least.peak:.3f} times the memory of the step that is fused by hand."
+    )
+    expected, *values = (step.value for step in rows.values())
     return int(not all(abs(value - expected) <= SAME_LOSS * expected for value in values))
 
 

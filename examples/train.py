@@ -73,7 +73,7 @@ def read_corpus(folder: Path) -> list[tuple[Path, str]]:
 
 def read_audio(path: Path) -> tuple[Tensor, int]:
     if path.suffix == ".flac":
-        import soundfile  # type: ignore
+        import soundfile
 
         samples, rate = soundfile.read(path, dtype="float32", always_2d=True)
         return torch.from_numpy(samples).mean(1), rate

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         rnnt_loss,
         tdt_loss,
     )
+    from ._fuse import fuse
     from ._install.loader import SlowPathWarning, backend
     from ._modules import MultiblankLoss, TDTLoss, TransducerJoint, TransducerLoss
 
@@ -30,6 +31,7 @@ _HOMES = {
     for module, names in {
         "_functions": "Alignment RNNTLoss RNNTLossCompact align joint_rnnt_loss multiblank_loss "
         "rnnt_loss tdt_loss",
+        "_fuse": "fuse",
         "_install.loader": "SlowPathWarning backend",
         "_modules": "MultiblankLoss TDTLoss TransducerJoint TransducerLoss",
     }.items()
@@ -52,6 +54,7 @@ __all__ = [
     "__version__",
     "align",
     "backend",
+    "fuse",
     "joint_rnnt_loss",
     "multiblank_loss",
     "rnnt_loss",

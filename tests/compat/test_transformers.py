@@ -84,3 +84,16 @@ def test_errors_use_transformers_names(device, loss, index, name):
     arguments[index] += 9
     with pytest.raises(ValueError, match=name):
         loss(*arguments)
+
+
+@pytest.mark.gpu
+@both_losses
+@pytest.mark.parametrize("reduction", ["mean", "mean_volume"])
+def test_lengths_on_the_cpu_need_no_wait_for_the_gpu(loss, reduction):
+    arguments = batch("cuda")
+    expected = loss(*arguments, reduction=reduction)
+    torch.cuda.synchronize()
+    torch.cuda._sleep(10**9)
+    found = loss(*arguments, reduction=reduction)
+    assert not torch.cuda.current_stream().query()
+    assert torch.equal(found, expected)

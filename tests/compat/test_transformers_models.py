@@ -1,5 +1,6 @@
 """patch() under Transformers' own Parakeet models, tiny and random."""
 
+import functools
 import importlib
 import runpy
 import sys
@@ -13,7 +14,7 @@ from warp_rnnt.compat import transformers as ours
 
 from .recorded import assert_close
 
-transformers = pytest.importorskip("transformers", minversion="5.17")
+transformers = pytest.importorskip("transformers", minversion="5.9")
 
 pytestmark = pytest.mark.slow
 BLANK, PAD = 8, 2
@@ -21,12 +22,16 @@ BLANK, PAD = 8, 2
 
 @pytest.fixture(autouse=True)
 def unpatch(monkeypatch):
-    for name in ("tdt", "rnnt"):
+    model = transformers.ParakeetForTDT
+    monkeypatch.setattr(model, "forward", model.forward)
+    for name in ("tdt", "rnnt") if hasattr(transformers, "ParakeetForRNNT") else ("tdt",):
         module = importlib.import_module(f"transformers.loss.loss_{name}")
         monkeypatch.setattr(module, f"{name}_loss", getattr(module, f"{name}_loss"))
 
 
 def tiny_model(kind, device):
+    if not hasattr(transformers, f"ParakeetFor{kind}"):
+        pytest.skip(f"Transformers {transformers.__version__} has no ParakeetFor{kind}")
     encoder = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     config = getattr(transformers, f"Parakeet{kind}Config")(
         encoder_config={**encoder, "num_mel_bins": 16, "subsampling_conv_channels": 4},
@@ -58,11 +63,42 @@ def forward(model, pad, **options):
 @pytest.mark.parametrize("options", [{}, {"sigma": 0.05, "reduction": "mean_volume"}], ids=str)
 def test_tdt_matches_the_unpatched_model(device, options):
     model = tiny_model("TDT", device)
+    if options and not hasattr(transformers, "ParakeetForRNNT"):
+        pytest.skip("before 5.12, the model hands its loss no options")
     before, true_gradients = forward(model, PAD, **options)
     ours.patch()
     after, gradients = forward(model, PAD, **options)
     assert transformers.loss.loss_tdt.tdt_loss is ours.tdt_loss
     assert_close([after.loss, *gradients], [before.loss, *true_gradients])
+
+
+@pytest.mark.parametrize("own_loss", [False, True])
+def test_the_gradient_passes_through_the_joints_output(device, own_loss):
+    model, seen = tiny_model("TDT", device), []
+    if own_loss:  # which gets the two slices
+        model.loss_function = functools.partial(model.loss_function)
+
+    def watch(module, states, logits):
+        logits.register_hook(lambda gradient: seen.append(gradient) or 2 * gradient)
+
+    model.joint.register_forward_hook(watch)
+    _, true_gradients = forward(model, PAD)
+    ours.patch()
+    _, gradients = forward(model, PAD)
+    assert_close([seen[1], *gradients], [seen[0], *true_gradients])
+
+
+def test_tdt_takes_the_whole_logits_and_returns_the_same_output():
+    model = tiny_model("TDT", "cpu")
+    before, _ = forward(model, PAD)
+    ours.patch()
+    ours.patch()
+    with torch.profiler.profile() as profile:
+        after, _ = forward(model, PAD)
+    assert list(after) == list(before) and type(after) is type(before)
+    assert torch.equal(after.logits, before.logits)
+    names = {event.name for event in profile.events()}
+    assert "AddmmBackward0" in names and "SliceBackward0" not in names
 
 
 def test_rnnt_matches_float64_and_needs_no_torchaudio(device):
@@ -99,8 +135,8 @@ def _round_logits(module):
         module.register_forward_hook(lambda _, __, logits: logits.bfloat16())
 
 
-def test_the_benchmark_finds_three_equal_losses(monkeypatch, capsys):
+def test_the_benchmark_finds_four_equal_losses(monkeypatch, capsys):
     script = Path(__file__).parents[2] / "benchmarks" / "parakeet.py"
-    monkeypatch.setattr(sys, "argv", [str(script), "--tiny"])
+    monkeypatch.setattr(sys, "argv", [str(script), "--tiny", "--own"])
     assert runpy.run_path(str(script))["main"]() == 0
-    assert "| fused joint |" in capsys.readouterr().out
+    assert "| after `fuse(model)` |" in capsys.readouterr().out

@@ -1,0 +1,411 @@
+"""Joints of every shape, each deferred and compared with itself. No toolkit is needed."""
+
+import copy
+import gc
+import io
+import pickle
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import warp_rnnt
+
+pytest.importorskip("torch.compiler")
+
+from warp_rnnt._fuse.classes import defer
+
+from .helpers import assert_same, gradients, never_built, says_once
+
+pytestmark = pytest.mark.filterwarnings("error:warp_rnnt.fuse")
+H, V = 6, 7
+INDICES = torch.tensor([[1, 2, 3], [4, 1, 0]]), torch.tensor([5, 3]), torch.tensor([3, 2])
+
+
+class Joint(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body = body
+        self.encoder, self.predictor = (nn.Parameter(torch.randn(2, n, H)) for n in (5, 4))
+        self.head, self.inner, self.blank = nn.Linear(H, V), nn.Linear(H, H), nn.Linear(H, 1)
+        self.down, self.up = nn.Linear(H, 2, bias=False), nn.Linear(2, V, bias=False)
+        self.scale = nn.Parameter(torch.randn(V))
+
+    def forward(self, encoder, predictor):
+        return self.body(self, encoder[:, :, None] + predictor[:, None])
+
+    def logits(self):
+        return self(self.encoder, self.predictor)
+
+
+def plain(m, x):
+    return m.head(x.tanh())
+
+
+def plain_loss(logits):
+    return warp_rnnt.rnnt_loss(logits, *INDICES, from_logits=True, reduction="sum")
+
+
+def both(body, device="cpu"):
+    stock = Joint(body).to(device)
+    deferred = copy.deepcopy(stock)
+    defer(deferred)
+    return stock, deferred
+
+
+def step(joint, loss=plain_loss):
+    torch.manual_seed(1)
+    return gradients(joint, loss(joint.logits()))
+
+
+def lora(m, x, dropout=0.0):
+    x = F.relu(x)
+    result = m.head(x)
+    result += m.up(m.down(F.dropout(x, dropout))) * 0.5
+    return result
+
+
+def hat(m, x, order=1, dropout=0.0):
+    blank = F.logsigmoid(m.blank(F.dropout(x.tanh(), dropout)))
+    labels = m.head(F.dropout(F.relu(x, inplace=True), dropout)).log_softmax(dim=-1)
+    labels = torch.log(torch.clamp(1 - torch.exp(blank), min=1e-6)) + labels
+    return torch.cat((blank, labels)[::order], dim=-1).contiguous()
+
+
+FUSED = {
+    **{
+        name: lambda m, x, name=name: m.head(getattr(nn, name)()(x))
+        for name in ("Tanh", "ReLU", "Sigmoid", "GELU", "SiLU", "LeakyReLU", "Identity")
+    },
+    "in place": lambda m, x: m.head(nn.ReLU(inplace=True)(x)),
+    "swish": lambda m, x: m.head(x * torch.sigmoid(x)),
+    "no bias": lambda m, x: F.linear(x.tanh(), m.head.weight),
+    "scaled weight": lambda m, x: F.linear(x.tanh(), m.head.weight * m.scale[0].exp(), m.scale),
+    "matmul": lambda m, x: x.tanh() @ m.head.weight.T + m.head.bias,
+    "lora": lora,
+    "scaled columns": lambda m, x: m.scale.view(1, -1) * (plain(m, x) - m.head.bias),
+    "temperature": lambda m, x: (plain(m, x) / 1.5).log_softmax(dim=-1),
+    "difference": lambda m, x: plain(m, x) - 2 * m.up(m.down(x.tanh())) + 1,
+    "layer first": lambda m, x: plain(m, m.inner(x)),
+    "two layers": lambda m, x: m.head(m.inner(x.tanh())),
+    "dropout off": lambda m, x: m.head(F.dropout(x.tanh(), 0.5, training=False)),
+    "casts": lambda m, x: plain(m, x).double().float().contiguous().clone().squeeze(2),
+    "frozen": lambda m, x: F.linear(x.tanh(), m.head.weight.detach(), m.head.bias),
+    "detached": lambda m, x: plain(m, x.detach()),
+    "columns": lambda m, x: plain(m, x).log_softmax(-1)[..., 1:6],
+    "hat": hat,
+}
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_fused(device, name):
+    stock, deferred = both(FUSED[name], device)
+    with never_built():
+        found = step(deferred)
+    assert_same(found, step(stock))
+    torch.testing.assert_close(deferred_logits(deferred), stock.logits(), rtol=0, atol=0)
+
+
+def deferred_logits(joint):
+    with torch.no_grad():
+        return joint.logits() + torch.zeros(2, 1, 1, 1, device=joint.scale.device)
+
+
+class Reverse(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x)
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
+class ReverseCopy(Reverse):
+    forward = staticmethod(lambda ctx, x: x.clone())
+
+
+def overwritten(m, x):
+    logits = plain(m, x)
+    view = logits[:, :5]
+    logits *= 2
+    return view
+
+
+def hooked(m, x):
+    logits = plain(m, x)
+    logits.register_hook(lambda gradient: 3 * gradient)
+    return logits
+
+
+def masked(m, x):
+    logits = plain(m, x)
+    logits[..., 6] = -1e4
+    return logits
+
+
+NOT_FUSED = {
+    "`hardtanh`": lambda m, x: m.head(F.hardtanh(x)),
+    "`gelu`": lambda m, x: m.head(F.gelu(x, approximate="tanh")),
+    "`leaky_relu`": lambda m, x: m.head(F.leaky_relu(x, 0.2)),
+    "`relu`": lambda m, x: plain(m, x) + m.up(m.down(x.tanh()).relu()),
+    "`add_`": lambda m, x: lora(m, x, dropout=0.5),
+    "`add`": lambda m, x: torch.add(plain(m, x), plain(m, x), alpha=2),
+    "`dropout`": lambda m, x: F.dropout(plain(m, x), 0.5),
+    "`clamp`": lambda m, x: plain(m, x).clamp(max=1e3),  # changes no value that a probe would see
+    "`mul`": lambda m, x: plain(m, x) * m.encoder[:, :, None, :1],
+    "`layer_norm`": lambda m, x: plain(m, F.layer_norm(x, (H,))),
+    "`__setitem__`": masked,
+    "`register_hook`": hooked,
+    "changed after": overwritten,
+    "one linear layer": lambda m, x: x.tanh(),
+    "Function": lambda m, x: Reverse.apply(plain(m, x)),
+    "custom": lambda m, x: m.head(ReverseCopy.apply(x.tanh())),
+}
+
+
+@pytest.mark.parametrize("reason", NOT_FUSED)
+def test_another_joint_runs_as_before_and_says_why(reason):
+    stock, deferred = both(NOT_FUSED[reason])
+    with says_once(reason):
+        for _ in range(2):
+            assert_same(step(deferred), step(stock), 1e-6)
+
+
+def test_a_joint_that_does_not_add():
+    class Product(Joint):
+        def forward(self, encoder, predictor):
+            return self.head(encoder[:, :, None] * predictor[:, None])
+
+    joint = Product(None)
+    expected = step(joint)
+    defer(joint)
+    with says_once("does not add"):
+        assert_same(step(joint), expected, 0)
+
+
+def test_the_warning_names_the_line():
+    with says_once(f"{__file__}:{masked.__code__.co_firstlineno + 2}"):
+        step(both(masked)[1])
+
+
+SHORT = INDICES[0][1:, :2], torch.tensor([3]), torch.tensor([2])
+LOSSES = {
+    "cells": lambda x: warp_rnnt.rnnt_loss(
+        x.narrow(0, 1, 1)[:, 1 : torch.tensor(4)][:, :, 1:], *SHORT, from_logits=True
+    ),
+    "log-probabilities": lambda x: warp_rnnt.rnnt_loss(x.log_softmax(-1), *INDICES),
+    "options": lambda x: warp_rnnt.rnnt_loss(
+        x, *INDICES, from_logits=True, blank=6, fastemit_lambda=0.1, average_frames=True
+    ),
+    "hat": lambda x: warp_rnnt.rnnt_loss(x, *INDICES, from_logits=True, hat=True),
+    "tdt": lambda x: warp_rnnt.tdt_loss(x, *INDICES, durations=[0, 1]),
+    "tdt pair": lambda x: warp_rnnt.tdt_loss((x[..., 2:], x[..., :2]), *INDICES, durations=[1, 0]),
+    "multi-blank": lambda x: warp_rnnt.multiblank_loss(x, *INDICES, big_blanks={6: 2}),
+    "clamp": lambda x: warp_rnnt.compat.nemo.RNNTLossNumba(clamp=0.05)(x, *INDICES),
+}
+
+
+def summed(loss):
+    return lambda logits: loss(logits).sum()
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_every_loss_takes_a_stand_in(device, name):
+    stock, deferred = both(plain, device)
+    with never_built():
+        found = step(deferred, summed(LOSSES[name]))
+    assert_same(found, step(stock, summed(LOSSES[name])))
+
+
+@pytest.mark.parametrize("from_logits", [False, True])
+def test_hat_with_the_blank_last(device, from_logits):
+    def loss(x):
+        return warp_rnnt.rnnt_loss(x, *INDICES, blank=V, from_logits=from_logits).sum()
+
+    stock, deferred = both(lambda m, x: hat(m, x, order=-1), device)
+    with never_built():
+        found = step(deferred, loss)
+    assert_same(found, step(stock, loss))
+
+
+@pytest.mark.parametrize(
+    ("body", "loss"),
+    [
+        (plain, lambda x: warp_rnnt.rnnt_loss(x, *INDICES, from_logits=False)),
+        (FUSED["columns"], lambda x: warp_rnnt.rnnt_loss(x, *INDICES)),
+        (FUSED["temperature"], LOSSES["clamp"]),
+        (FUSED["temperature"], LOSSES["hat"]),
+        (hat, LOSSES["options"]),
+    ],
+)
+def test_a_loss_that_the_fused_joint_would_change(body, loss):
+    stock, deferred = both(body)
+    with says_once("options"):
+        assert_same(step(deferred, summed(loss)), step(stock, summed(loss)), 0)
+
+
+def test_dropout_is_the_fused_joints(device):
+    stock, deferred = both(lambda m, x: m.head(F.dropout(x.relu(), 0.5)), device)
+    with never_built():
+        found = step(deferred)
+    torch.manual_seed(1)
+    parts = stock.encoder, stock.predictor, stock.head.weight, stock.head.bias
+    loss = warp_rnnt.joint_rnnt_loss(*parts, *INDICES, activation="relu", dropout=0.5).sum()
+    assert_same(found, gradients(stock, loss))
+
+
+@pytest.mark.parametrize("options", [{"from_logits": True}, {"durations": [0, 1]}], ids=str)
+def test_align(device, options):
+    stock, deferred = both(lora, device)
+    with never_built(), torch.inference_mode():
+        found = warp_rnnt.align(deferred.logits().detach(), *INDICES, **options)
+    torch.testing.assert_close(found, warp_rnnt.align(stock.logits(), *INDICES, **options))
+
+
+def saved_and_loaded(x):
+    file = io.BytesIO()
+    torch.save(x, file)
+    file.seek(0)
+    return torch.load(file)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x: x.argmax(-1),
+        lambda x: x[0, 1],
+        lambda x: x[:, ::2],
+        lambda x: x.data,
+        lambda x: x.mT,
+        lambda x: x[:, :2].stride(),
+        lambda x: x.tolist(),
+        lambda x: torch.from_numpy(x.detach().cpu().numpy()),
+        lambda x: torch.stack([x, x]),
+        lambda x: copy.deepcopy(x.detach()),
+        lambda x: pickle.loads(pickle.dumps(x.detach())),
+        lambda x: saved_and_loaded(x.detach()),
+        lambda x: [ord(letter) for letter in repr(x.detach())],
+    ],
+)
+def test_logits_are_those_of_the_forward_pass_even_after_a_step(read):
+    stock, deferred = both(plain)
+    logits = deferred.logits()
+    plain_loss(logits).backward()
+    torch.optim.SGD(deferred.parameters(), lr=1.0).step()
+    torch.testing.assert_close(read(logits), read(stock.logits()), rtol=0, atol=0)
+
+
+def test_a_second_loss_of_the_logits():
+    def loss(logits):
+        return plain_loss(logits) + logits.square().mean()
+
+    stock, deferred = both(lora)
+    assert_same(step(deferred, loss), step(stock, loss))
+
+
+def test_a_hook_that_comes_too_late_is_told():
+    logits = both(plain)[1].logits()
+    plain_loss(logits)
+    with says_once("retain_grad comes after the loss"):
+        logits.retain_grad()
+
+
+def test_retain_grad_before_the_loss():
+    found = []
+    with says_once("retain_grad"):
+        for joint in both(plain):
+            logits = joint.logits()
+            logits.retain_grad()
+            plain_loss(logits).backward()
+            found.append(logits.grad)
+    assert torch.equal(*found)
+
+
+def test_logits_are_built_as_autocast_had_them():
+    stock, deferred = both(lora)
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        logits, expected = deferred.logits(), stock.logits()
+    assert logits.dtype == torch.bfloat16
+    assert torch.equal(logits, expected)
+
+
+def test_the_loss_computes_in_the_joints_dtype_whatever_autocast_says_later():
+    stock, deferred = both(plain)
+    logits = deferred.logits()
+    with never_built(), torch.autocast("cpu", torch.bfloat16):
+        loss = plain_loss(logits)
+    assert_same(gradients(deferred, loss), step(stock))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_the_joint_with_its_loss(reentrant):
+    stock, joint = both(lora)
+    states = joint.encoder, joint.predictor
+    with never_built():
+        loss = checkpoint(lambda *x: plain_loss(joint(*x)), *states, use_reentrant=reentrant)
+        found = gradients(joint, loss)
+    assert_same(found, step(stock))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_the_joint_alone(reentrant):
+    stock, joint = both(FUSED["scaled weight"])
+    with says_once("custom autograd Function") if reentrant else never_built():
+        logits = checkpoint(joint, joint.encoder, joint.predictor, use_reentrant=reentrant)
+        found = gradients(joint, plain_loss(logits))
+    assert_same(found, step(stock))
+
+
+def test_decoding_gets_ordinary_tensors():
+    joint = both(plain)[1]
+    for frames, positions in (1, 1), (5, 1), (1, 4):
+        logits = joint(joint.encoder[:, :frames], joint.predictor[:, :positions])
+        assert type(logits) is torch.Tensor
+
+
+def test_a_step_leaves_nothing_for_the_garbage_collector():
+    joint = both(lora)[1]
+    gc.disable()
+    try:
+        logits = joint.logits()
+        plain_loss(logits).backward()
+        logits.sum()
+        held = [weakref.ref(x) for x in (logits, logits._slot.value, *logits._sources)]
+        del logits
+        assert [x() is None for x in held] == [True] * len(held)
+    finally:
+        gc.enable()
+
+
+class Scriptable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(H, V)
+
+    def forward(self, encoder: torch.Tensor, predictor: torch.Tensor) -> torch.Tensor:
+        return self.head(F.relu(encoder.unsqueeze(2) + predictor.unsqueeze(1)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["script", "trace", "export"])
+def test_exports_are_the_stock_joints(how):
+    joint, states = Scriptable(), (torch.randn(2, 5, H), torch.randn(2, 4, H))
+    expected = joint(*states)
+    defer(joint)
+    exported = {
+        "script": lambda: torch.jit.script(joint),
+        "trace": lambda: torch.jit.trace(joint, states, check_trace=False),
+        "export": lambda: torch.export.export(joint, states).module(),
+    }[how]()
+    assert torch.equal(exported(*states), expected)
+    with never_built():
+        plain_loss(joint(*states))
+
+
+def test_a_replica_uses_its_own_layer():
+    stock, deferred = both(plain)
+    replica = deferred._replicate_for_data_parallel()
+    replica.head = stock.head = nn.Linear(H, V)
+    with never_built():
+        found = plain_loss(replica(stock.encoder, stock.predictor))
+    torch.testing.assert_close(found, plain_loss(stock.logits()))

@@ -1,0 +1,102 @@
+"""Changes a model and its joint in place, by giving each a subclass with its own class's name.
+
+Unlike a hook or a method bound to the instance, a class holds when `forward` is called directly,
+and in DataParallel's replicas, and TorchScript can see past it.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import types
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import restore
+from .stand_in import call_deferred
+
+_TOOLKIT = "_warp_rnnt_toolkit"  # the attribute in which a model, and its pickle, names its toolkit
+_is_tracing: Any = torch.jit.is_tracing  # type: ignore[attr-defined]
+
+
+def descends_from(module: nn.Module, package: str, *names: str) -> bool:
+    """Whether `module` is an instance of one of a package's classes. Nothing is imported."""
+    bases = type(module).__mro__
+    return any(x.__name__ in names and x.__module__.split(".")[0] == package for x in bases)
+
+
+def defer(joint: nn.Module, method: str = "forward") -> None:
+    """Make `method`, which adds the encoder's states to the predictor's, return a stand-in."""
+    _change_class(joint, method)
+
+
+def keep_switched(model: nn.Module, toolkit: str) -> None:
+    """Switch `model` now, and again whenever it is given a new joint or loss."""
+    _change_class(model, None)
+    vars(model)[_TOOLKIT] = toolkit
+    _switch(model)
+
+
+def _switch(model: nn.Module) -> None:
+    toolkit = vars(model).pop(_TOOLKIT, None)  # so that the switch's own assignments do not recur
+    if toolkit is not None:
+        try:
+            importlib.import_module(f"{__package__}.{toolkit}").switch(model)
+        finally:
+            vars(model)[_TOOLKIT] = toolkit
+
+
+def _change_class(module: nn.Module, method: str | None) -> None:
+    stock: Any = type(module)
+    if not any(vars(x).get("_fused_method", "") == method for x in stock.__mro__):
+        module.__class__ = fused_class(stock, method)
+
+
+def _call(method: Any, joint: nn.Module, arguments: Any, keywords: Any) -> Any:
+    if not (_is_tracing() or getattr(torch.compiler, "is_exporting", bool)()):
+        # In decoding, at most one of the two states is a sequence.
+        states = [x for x in (*arguments, *keywords.values()) if isinstance(x, Tensor)]
+        if len([x for x in states if any(size > 1 for size in x.shape[1:-1])]) > 1:
+            return call_deferred(method, joint, arguments, keywords)
+    return method(joint, *arguments, **keywords)
+
+
+def _deferred(stock_method: Any) -> Any:
+    call_method = _call
+
+    def method(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+        return call_method(stock_method, self, arguments, keywords)
+
+    # TorchScript compiles the wrapped method's source, but looks names up in the wrapper's globals.
+    names = inspect.unwrap(stock_method).__globals__
+    wrapper = types.FunctionType(method.__code__, names, closure=method.__closure__)
+    return functools.update_wrapper(wrapper, stock_method)
+
+
+@functools.lru_cache(maxsize=None)
+def fused_class(stock: Any, method: str | None) -> Any:
+    """The subclass for a joint whose `method` is deferred, or without one for a model."""
+
+    def reduce(self: nn.Module, protocol: int) -> Any:
+        return restore, (stock, method), self.__getstate__()
+
+    def set_attribute(self: nn.Module, name: str, value: Any) -> None:
+        stock.__setattr__(self, name, value)
+        if isinstance(value, nn.Module):
+            _switch(self)
+
+    def set_state(self: nn.Module, state: Any) -> None:
+        stock.__setstate__(self, state)
+        _switch(self)
+
+    members: dict[str, Any] = {"_fused_method": method, "__reduce_ex__": reduce}
+    if method is None:
+        members.update(__setattr__=set_attribute, __setstate__=set_state)
+    else:
+        members[method] = _deferred(getattr(stock, method))
+    # Checkpoints record a model's class by these names.
+    members.update(__module__=stock.__module__, __qualname__=stock.__qualname__)
+    return type(stock)(stock.__name__, (stock,), {**members, "__doc__": stock.__doc__})

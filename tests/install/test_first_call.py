@@ -11,7 +11,11 @@ pytestmark = pytest.mark.slow
 
 @linux_only
 def test_importing_the_package_loads_no_torch_and_no_library(fake):
-    code = "import sys, warp_rnnt; print(*sys.modules); print(open('/proc/self/maps').read())"
+    # By each module's own name, since the package also answers to the names in old pickles.
+    code = (
+        "import sys, warp_rnnt; print(*(module.__name__ for module in sys.modules.values())); "
+        "print(open('/proc/self/maps').read())"
+    )
     done = fake.run(fake.python, "-c", code)
     modules, _, mapped = done.stdout.partition("\n")
     ours = {name for name in modules.split() if name.startswith(("torch", "warp_rnnt"))}

@@ -18,7 +18,7 @@ from emulator import stand_in
 from machines.fake_machine import DRIVER, VERSION, WINDOWS, linux_only, split_line
 
 import warp_rnnt
-from warp_rnnt._install import advice, doctor, gpu, host, installed, loader, runtime, worker
+from warp_rnnt._install import advice, doctor, host, installed, loader, runtime, worker
 from warp_rnnt._install.selection.machine import Torch
 
 GPU, SECOND_GPU = torch.device("cuda", 0), torch.device("cuda", 1)
@@ -49,8 +49,7 @@ def private_copy(library, folder):
 def pretend(fake, idle_driver, tmp_path, monkeypatch):
     """Returns a function that gives torch a build and GPUs, and returns the stand-in driver."""
     fake.enter(monkeypatch)
-    for module, name in ((loader, "_resolved"), (gpu, "_images")):
-        monkeypatch.setattr(module, name, {})
+    monkeypatch.setattr(loader, "_resolved", {})
     monkeypatch.setattr(loader, "_warned", set())
     monkeypatch.setattr(installed, "LIBRARY", private_copy(installed.LIBRARY, fake.root))
     monkeypatch.setattr(installed, "GENERATED", fake.root / "site/warp_rnnt/_lib")
@@ -135,7 +134,7 @@ def test_the_choice_is_per_device(fake, pretend, reads):
     assert [warp_rnnt.backend(index) for index in ("cuda:0", "cuda:1")] == ["cu118", "cu130"]
     assert warp_rnnt.backend("cuda") == "cu130"
     assert driver.emulator_modules() == 3
-    assert reads == ["cu118/kernels.fatbin", "cu130/kernels.fatbin"]
+    assert set(reads) == {"cu118/kernels.fatbin", "cu130/kernels.fatbin"}
 
 
 def test_the_best_code_loads_without_importing_the_advice(fake, pretend, monkeypatch):
@@ -382,7 +381,7 @@ def test_a_full_gpu_is_tried_again_with_the_same_variant(fake, pretend, reads):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert loader.library_for(GPU) is not None
-    assert (warp_rnnt.backend(GPU), reads) == ("cu121", ["cu121/kernels.fatbin"])
+    assert (warp_rnnt.backend(GPU), set(reads)) == ("cu121", {"cu121/kernels.fatbin"})
 
 
 @pytest.mark.parametrize(("capturing", "expected"), [(False, "cu121"), (True, "portable")])

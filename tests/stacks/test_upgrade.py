@@ -14,7 +14,7 @@ OLD_LAYOUT = {
     f"warp_rnnt/_C{sysconfig.get_config_var('EXT_SUFFIX')}": b"would hide our _C.py if it stayed",
     "warp_rnnt-0.7.0.dist-info/METADATA": b"Metadata-Version: 2.1\n"
     b"Name: warp_rnnt\nVersion: 0.7.0\n",
-    "warp_rnnt-0.7.0.dist-info/WHEEL": b"Wheel-Version: 1.0\nRoot-Is-Purelib: false\n",
+    "warp_rnnt-0.7.0.dist-info/WHEEL": b"Wheel-Version: 1.0\nTag: py3-none-any\n",
 }
 CHECK = "import warp_rnnt, warp_rnnt._C; print(warp_rnnt.backend('cpu'), warp_rnnt._C.__file__)"
 

@@ -4,16 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import os
-from pathlib import Path
 from typing import Callable
 
 from . import host, installed, runtime
 from .selection.rules import OVERRIDE, PTX, Fit, rank, read_override
 
 _DRIVER_FAULTS = {host.NO_DRIVER, host.MISSING_SYMBOL, host.OTHER_DRIVER, host.BAD_GPU}
-
-# The driver may read an image for as long as the process lives. GPUs share one copy.
-_images: dict[tuple[Path, tuple[int, int] | None], bytes] = {}
 
 
 class Search:
@@ -75,10 +71,7 @@ class Search:
         if found.fault:
             raise installed.DamagedError(found.fault)
         file = found.file_for(self.machine.gpus[0])
-        key = found.folder / file, found.files.get(file)
-        if key not in _images:
-            _images[key] = found.read(file) + (b"\0" if file.endswith(".ptx") else b"")
-        return _images[key]
+        return found.read(file) + (b"\0" if file.endswith(".ptx") else b"")
 
     def _load(self, image: bytes) -> None:
         try:

@@ -332,7 +332,7 @@ class RNNTLoss(torch.autograd.Function):
         fastemit_lambda: float = 0.0,
     ) -> Tensor:
         tensors = log_probs, labels, frames_lengths, labels_lengths
-        return rnnt_loss(*tensors, blank=blank, fastemit_lambda=fastemit_lambda, from_logits=False)
+        return rnnt_loss(*tensors, blank=blank, fastemit_lambda=fastemit_lambda)
 
 
 @public
@@ -352,10 +352,4 @@ class RNNTLossCompact(torch.autograd.Function):
     ) -> Tensor:
         tensors = log_probs, labels, frames_lengths, labels_lengths
         with torch.set_grad_enabled(bool(enable_grad) and torch.is_grad_enabled()):
-            return rnnt_loss(
-                *tensors,
-                blank=blank,
-                fastemit_lambda=fastemit_lambda,
-                compact=True,
-                from_logits=False,
-            )
+            return rnnt_loss(*tensors, blank=blank, fastemit_lambda=fastemit_lambda, compact=True)

@@ -43,7 +43,7 @@ def compile_counting():
 @pytest.mark.large
 @pytest.mark.parametrize("options", [{}, {"from_logits": True, "compact": True}], ids=str)
 def test_opcheck(device, options):
-    batch = random_batch(SIZES, 6)
+    batch = random_batch(SIZES, 6, from_logits=False)
     check_ops(lambda: step((batch.compact() if options else batch).to(device), **options))
 
 
@@ -65,7 +65,7 @@ def test_one_graph_serves_every_batch(device, compile_counting, loss, options):
     compiled = compile_function(loss, fullgraph=True, dynamic=True)
     counts = []
     for sizes in GROWING:
-        batch = random_batch(sizes, 7)
+        batch = random_batch(sizes, 7, from_logits=False)
         batch = (batch.compact() if options else batch).to(device)
         for pair in zip(step(batch, loss=compiled, **options), step(batch, loss=loss, **options)):
             assert_same_bits(*pair)
@@ -77,7 +77,7 @@ def test_one_graph_serves_every_batch(device, compile_counting, loss, options):
 @pytest.mark.large
 def test_the_check_survives_compilation(device, compile_counting):
     compiled = compile_counting[0](warp_rnnt.rnnt_loss, fullgraph=True)
-    batch = random_batch(SIZES, 6)
+    batch = random_batch(SIZES, 6, from_logits=False)
     assert_same_bits(compiled(*batch.to(device)), warp_rnnt.rnnt_loss(*batch.to(device)))
     batch.labels[1, 0] = 6
     with pytest.raises(ValueError, match="Utterance 1"):
@@ -88,7 +88,7 @@ def test_the_check_survives_compilation(device, compile_counting):
 @pytest.mark.large
 def test_the_old_function_works_inside_a_compiled_model(device, compile_counting):
     compiled = compile_counting[0](lambda x, *rest: warp_rnnt.RNNTLoss.apply(x + 0, *rest))
-    batch = random_batch(SIZES, 6)
+    batch = random_batch(SIZES, 6, from_logits=False)
     Reference(batch).assert_matches(*step(batch.to(device), loss=compiled))
     with torch.no_grad():
         assert_same_bits(compiled(*batch.to(device)), warp_rnnt.rnnt_loss(*batch.to(device)))
@@ -120,6 +120,42 @@ def test_a_traced_loss_trains(device):
     traced = torch.jit.trace(warp_rnnt.TransducerLoss(from_logits=True), tuple(batch))
     for pair in zip(step(batch, loss=traced), step(batch, from_logits=True)):
         assert_same_bits(*pair)
+
+
+@needs_ops
+@on("cpu", "gpu")
+@pytest.mark.large
+@pytest.mark.parametrize("jumps", [[0, 1, 2], {8: 2, 7: 3}], ids=["durations", "big_blanks"])
+def test_jumps_may_be_an_argument_of_a_dynamic_graph(device, compile_counting, jumps):
+    loss = warp_rnnt.tdt_loss if isinstance(jumps, list) else warp_rnnt.multiblank_loss
+    compiled = compile_counting[0](lambda *x: loss(*x), fullgraph=True, dynamic=True)
+    other = [0, 3, 2] if isinstance(jumps, list) else {8: 4, 7: 2}
+    for sizes, given in zip(GROWING, (jumps, jumps, other)):
+        batch = random_batch(sizes, 9)
+        batch = (*batch._replace(labels=batch.labels % 5 + 1).to(device), given)
+        assert_same_bits(compiled(*batch), loss(*batch))
+
+
+@on("gpu")
+@needs_torch(2, 9, "a CUDA graph with a gap for the check")
+@pytest.mark.large
+@pytest.mark.parametrize("fused", [False, True], ids=["loss", "joint"])
+def test_a_bad_length_is_an_error_when_the_compiler_replays_graphs(device, fused):
+    def model(scores, *targets):
+        if fused:
+            layer = scores[0, 0, :, :].t() @ scores[0, 1], scores[0, 0, 0]
+            return warp_rnnt.joint_rnnt_loss(scores[:, :, 0], scores[:, 0], *layer, *targets).sum()
+        return warp_rnnt.rnnt_loss(scores * 2, *targets, from_logits=True).sum()
+
+    torch.compiler.reset()
+    compiled = torch.compile(model, mode="reduce-overhead")
+    batch = random_batch(SIZES, 6).to(device)
+    for _ in range(4):
+        for actual, expected in zip(step(batch, loss=compiled), step(batch, loss=model)):
+            assert torch.allclose(actual, expected, rtol=1e-4, atol=1e-4)
+    batch.frames_lengths[2] = 99
+    with pytest.raises(ValueError, match="Utterance 2"):
+        step(batch, loss=compiled)
 
 
 @needs_ops

@@ -75,6 +75,25 @@ def test_the_check_survives_compilation(device, call):
         call._replace(function=compiled(call.function)).step(tensors)
 
 
+class Model(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *tensors):
+        return self.function(*tensors)
+
+
+@needs_torch(2, 6, "exporting custom ops")
+@pytest.mark.large
+@each([PLAIN[0], PLAIN[6], JOINT[1], PRUNED[1], PRUNED[4], PRUNED[5]])
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_graph_that_was_exported_without_gradients_trains(device, call, strict):
+    tensors = call.tensors(device)
+    program = torch.export.export(Model(call.function), tuple(tensors.values()), strict=strict)
+    assert_close_step(call._replace(function=program.module()).step(tensors), call.step(tensors))
+
+
 SCHEDULES = [
     PLAIN[0]._replace(
         function=lambda *x, value: plain(*x, delay_penalty=value, fastemit_lambda=value)

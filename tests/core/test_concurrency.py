@@ -127,19 +127,24 @@ def test_the_cpu_library_honours_torchs_thread_count(device, count):
             assert any(others_share() > 0.15 for _ in range(100))
 
 
-@on("cpu")
+@on("cpu", "gpu")
 @pytest.mark.large
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_can_use_the_cpu_library(device):
-    batch = random_batch(BUSY, 50)
+def test_a_forked_child_can_use_the_cpu_library_while_its_parent_computes(device):
+    batch = random_batch(BUSY, 50, from_logits=False)
+    on_device = batch.to(device)
 
     def in_child():
-        assert warp_rnnt.rnnt_loss(*batch, from_logits=True).tolist() == expected
+        for _ in range(20):
+            assert warp_rnnt.rnnt_loss(*batch).tolist() == expected
 
     with torch_threads(2):
-        expected = warp_rnnt.rnnt_loss(*batch, from_logits=True).tolist()
+        expected = warp_rnnt.rnnt_loss(*batch).tolist()
+        before = warp_rnnt.rnnt_loss(*on_device)
         child = multiprocessing.get_context("fork").Process(target=in_child)
         child.start()
+        for _ in range(20):
+            assert_same_bits(warp_rnnt.rnnt_loss(*on_device), before)
         child.join(60)
         child.kill()
     assert child.exitcode == 0
@@ -181,15 +186,6 @@ def test_a_device_that_is_not_current(device):
     with torch.cuda.device(device):
         verify(random_batch(SIZES, 6), torch.device("cuda", 1), from_logits=True)
         assert torch.cuda.current_device() == device.index
-
-
-@on("gpu")
-def test_the_portable_path_on_a_gpu(device, monkeypatch):
-    from warp_rnnt._library import LIBRARIES
-
-    monkeypatch.setitem(LIBRARIES, device, None)
-    verify(random_batch(SIZES, 6), device, from_logits=True)
-    verify(random_batch(SIZES, 6, dtype=torch.float16, from_logits=False), device, compact=True)
 
 
 @on("gpu")

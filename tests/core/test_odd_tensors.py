@@ -1,5 +1,8 @@
 """Tensors whose memory does not hold their values, in any argument or as the incoming gradient."""
 
+import copy
+import re
+
 import pytest
 import torch
 from harness import needs_torch, on
@@ -43,16 +46,25 @@ def unwrapped(tensor):
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor.clone()
 
 
+# What each refusal must say: the cause, and the fix that goes with it.
+REFUSALS = (
+    r"is a DTensor, .* Pass its \.full_tensor\(\), or its \.to_local\(\)",
+    r"has no memory of its own\. .* call the loss in the forward\(\) of the module that owns it",
+)
+
+
 def assert_right_or_told_the_fix(work, expected):
     try:
         actual = work()
     except TypeError as error:
-        assert "()" in str(error), "the message names no call that would fix it"
-    except RuntimeError as error:
-        # torch itself refuses a DTensor's gradient in the division by the frames.
-        assert "aten.div.Tensor got mixed" in str(error)
+        assert any(re.search(refusal, str(error)) for refusal in REFUSALS), error
     else:
         assert_same_step([unwrapped(x) for x in actual], expected)
+
+
+def test_an_accidental_type_error_is_no_refusal():
+    with pytest.raises(AssertionError, match="len"):
+        assert_right_or_told_the_fix(lambda: len(3), [])
 
 
 def assert_wrapping_is_safe(call, device, wrap):
@@ -142,6 +154,23 @@ def test_a_joint_that_is_sharded_before_it_has_memory_trains(device, mesh):
     costs.backward(incoming_for(costs))
     expected = JOINT[0].step({**tensors, **layer})
     assert_same_step([unwrapped(x.grad) for x in joint.parameters()], expected[3:])
+
+
+@on("cpu", "portable")
+@needs_torch(2, 6, "fully_shard")
+@pytest.mark.large
+def test_slices_of_a_sharded_layers_output_train_it(device, mesh):
+    from torch.distributed.fsdp import fully_shard
+
+    def gradient(layer):
+        logits = layer(tensors["encoder"][:, :, None] + tensors["predictor"][:, None])
+        targets = list(tensors.values())[4:]
+        warp_rnnt.tdt_loss((logits[..., :6], logits[..., 6:]), *targets, [0, 1, 2]).sum().backward()
+        return [unwrapped(x.grad) for x in layer.parameters()]
+
+    tensors, layer = JOINT[0].tensors(), torch.nn.Linear(WIDTH, 9)
+    sharded = fully_shard(copy.deepcopy(layer), mesh=mesh)
+    assert_same_step(gradient(sharded), gradient(layer))
 
 
 def round_to_bfloat16(tensor):

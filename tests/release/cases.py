@@ -15,8 +15,9 @@ LOGITS = _random(N, T, U + 1, V)
 LABELS = torch.tensor([[1, 3, 3], [2, 1, 1]], dtype=torch.int32)
 LENGTHS = torch.tensor([4, 3], dtype=torch.int32), torch.tensor([3, 2], dtype=torch.int32)
 PADDED = LOGITS, LABELS, *LENGTHS
+LOG_PROBS = LOGITS.log_softmax(-1), LABELS, *LENGTHS
 GATHERED = _random(N, T, U + 1, 2), LABELS, *LENGTHS
-COMPACT = _random(25, V), torch.tensor([1, 3, 3, 2, 1], dtype=torch.int32), *LENGTHS
+COMPACT = _random(25, V).log_softmax(-1), torch.tensor([1, 3, 3, 2, 1], dtype=torch.int32), *LENGTHS
 STATES = _random(N, T, H), _random(N, U + 1, H).flip(1)
 JOINT = *STATES, _random(V, H), _random(V), LABELS, *LENGTHS
 
@@ -36,14 +37,14 @@ WINDOWS = torch.tensor([[0, 1], [1, 3], [2, 3]]).repeat(N, 1, 1)
 def calls():
     """(function, arguments, keywords)"""
     loss = "warp_rnnt.rnnt_loss"
-    yield loss, PADDED, {}
-    yield loss, (*PADDED, True, "mean", 4, True, 0.5), {}
+    yield loss, LOG_PROBS, {}
+    yield loss, (*LOG_PROBS, True, "mean", 4, True, 0.5), {}
     yield loss, PADDED, {"from_logits": True, "reduction": "sum", **PENALTIES}
     yield loss, (LOGITS.double(), *PADDED[1:]), {"from_logits": True, "check": False}
     yield loss, (LOGITS.bfloat16(), *PADDED[1:]), {"from_logits": True, "reduction": None}
-    yield loss, GATHERED, {"blank": -1}
+    yield loss, GATHERED, {"blank": -1, "from_logits": False}
     yield loss, COMPACT, {"compact": True, "zero_infinity": True}
-    yield "warp_rnnt.RNNTLoss.apply", (*PADDED, 4, 0.25), {}
+    yield "warp_rnnt.RNNTLoss.apply", (*LOG_PROBS, 4, 0.25), {}
     yield "warp_rnnt.RNNTLossCompact.apply", COMPACT, {}
     yield "warp_rnnt._C.rnnt_loss", PADDED, {"fastemit_lambda": 0.25}
     yield "warp_rnnt._C.rnnt_loss_compact", COMPACT, {}

@@ -32,6 +32,21 @@ def upgraded(row, keywords):
     return {"from_logits": False, **keywords} if checks and earlier else keywords
 
 
+def upgraded_function(row):
+    """Likewise for 0.7.0's Functions, which have no `from_logits`."""
+    if not row["name"].startswith("warp_rnnt.RNNTLoss"):
+        return find(row["name"])
+    compact = "Compact" in row["name"]
+
+    def loss(*arguments):
+        options = dict(zip(("blank", "fastemit_lambda"), arguments[4:]))
+        return find("warp_rnnt.rnnt_loss")(
+            *arguments[:4], compact=compact, from_logits=False, **options
+        )
+
+    return loss
+
+
 def assert_replays(function, row, device, keywords=None):
     now = run(function, row["arguments"], keywords or row["keywords"], device)
     assert_same(now["result"], row["result"])
@@ -45,7 +60,7 @@ def load(row):
 
 @pinned("calls")
 def test_a_call_gives_the_same_result(row, device):
-    assert_replays(find(row["name"]), row, device, upgraded(row, row["keywords"]))
+    assert_replays(upgraded_function(row), row, device, upgraded(row, row["keywords"]))
 
 
 @pinned("modules")

@@ -10,7 +10,7 @@ from reference import assert_same_bits
 
 import warp_rnnt
 
-from ..kinds import DURATIONS, KINDS, batch_for, reference_for, run, verify
+from ..kinds import DURATIONS, KINDS, batch_for, options_for, reference_for, run, verify
 
 TDT = KINDS["tdt"]
 LISTS = [
@@ -98,6 +98,39 @@ def test_slices_that_are_leaves_get_their_own_gradients(device):
     reference_for(TDT, batch).assert_matches(costs, gradient)
 
 
+@pytest.mark.parametrize("watched", ["whole", "tokens", "durations"])
+def test_the_gradient_passes_through_slices_and_the_view_that_they_are_cut_from(device, watched):
+    batch, seen = batch_for(TDT).to(device), []
+    leaf = batch.scores.clone().requires_grad_()
+    whole = (leaf * 1).flatten().view(leaf.shape)  # a view, as the output of nn.Linear is
+    pair = PAIRS["slices"](whole)
+    true = run(TDT, batch, device)[1]
+    index = ["whole", "tokens", "durations"].index(watched)
+    tensor, expected = (whole, *pair)[index], (true, *PAIRS["slices"](true))[index]
+    total = warp_rnnt.tdt_loss(pair, *batch[1:], **TDT).sum()
+    assert_same_bits(torch.autograd.grad(total, tensor, retain_graph=True)[0], expected)
+    tensor.retain_grad()
+    tensor.register_hook(seen.append)
+    total.backward()
+    for actual in (*seen, tensor.grad):
+        assert_same_bits(actual, expected)
+    assert len(seen) == 1
+    assert_same_bits(leaf.grad, true)
+
+
+@pytest.mark.parametrize("name", ["tdt", "multiblank"])
+def test_delay_penalty_and_windows(device, name):
+    kind = {**KINDS[name], "windows": 4}
+    batch = batch_for(kind)
+    costs, _ = verify(kind, batch, device, delay_penalty=0.25)
+    options = options_for(kind, batch)
+    windows = options.pop("windows")
+    module = (warp_rnnt.TDTLoss if name == "tdt" else warp_rnnt.MultiblankLoss)(
+        **options, delay_penalty=0.25
+    )
+    assert_same_bits(module(*batch.to(device), windows=windows).cpu(), costs)
+
+
 @on("cpu", "gpu")
 @pytest.mark.large
 def test_slices_of_one_tensor_are_read_in_place(device):
@@ -106,7 +139,7 @@ def test_slices_of_one_tensor_are_read_in_place(device):
 
     def work():
         pair = scores[..., :1025], scores[..., 1025:]
-        torch.autograd.grad(warp_rnnt.tdt_loss(pair, *batch[1:], DURATIONS).sum(), scores)
+        torch.autograd.grad(warp_rnnt.tdt_loss(pair, *batch[1:], DURATIONS).sum(), pair)
 
     assert 4 * scores.numel() <= peak_bytes(device, work) < 4.4 * scores.numel()
 

@@ -8,8 +8,11 @@ from harness import SIZES, half_dtypes, needs_torch, on, uneven_weights
 from reference import assert_cost, assert_same_bits
 
 import warp_rnnt
+from warp_rnnt import _joint, _rows
+from warp_rnnt._options import make_options
+from warp_rnnt._shapes import length_indices
 
-from ..kinds import DURATIONS, loss, options_for, reference_for
+from ..kinds import DURATIONS, KINDS, loss, options_for, reference_for
 from ..networks import JOINT_KINDS, Network, network_for
 
 every_kind = pytest.mark.parametrize("kind", JOINT_KINDS.values(), ids=JOINT_KINDS)
@@ -229,6 +232,44 @@ def test_the_module_takes_the_same_options(device, kind):
     if "hat" in kind:
         expected = torch.cat([expected[..., :1], expected[..., 1:].log_softmax(-1)], -1)
     assert torch.allclose(module.logits(*network[:2]), expected, atol=1e-5)
+
+
+def test_hat_logits_are_right_for_a_softmax_and_for_the_loss(device):
+    network = network_for({}, blank=3).to(device)
+    module = warp_rnnt.TransducerJoint(12, 7, hat=True, blank=3, device=device)
+    module.load_state_dict({"weight": network.weight, "bias": network.bias})
+    logits, targets = module.logits(*network[:2]), network[4:]
+    for hat in False, True:
+        costs = warp_rnnt.rnnt_loss(logits, *targets, from_logits=True, blank=3, hat=hat)
+        assert torch.allclose(costs, module(*network[:2], *targets), rtol=1e-5, atol=0)
+    ours = warp_rnnt.align(network.batch().scores, *targets, blank=3, hat=True)
+    theirs = module.align(*network[:2], *targets)
+    assert torch.equal(ours.frames, theirs.frames)
+    assert torch.allclose(ours.score, theirs.score, rtol=1e-5, atol=0)
+
+
+def test_swish_is_silu(device):
+    network = network_for({})
+    both = (fused({}, network, device, activation=name) for name in ("swish", "silu"))
+    for pair in zip(*both):
+        assert_same_bits(*pair)
+    assert warp_rnnt.TransducerJoint(12, 7, activation="swish").activation == "silu"
+
+
+@both_tilings
+@pytest.mark.parametrize("name", ["multiblank", "tdt", "hat"])
+def test_what_fused_toolkits_need_of_the_joint(device, memory_budget, name):
+    """Big blanks, a clamp, and a second activation, against the same options on real logits."""
+    network = network_for(KINDS[name], width=24).to(device, torch.float64)
+    budget = memory_budget and 4 * memory_budget
+    options = make_options(
+        **KINDS[name], clamp=0.05, activation="relu", tanh_from=16, memory_budget=budget
+    )
+    (costs,) = _joint.results(network[:4], length_indices(*network[4:], None, options), options)
+    sums = network.encoder[:, :, None] + network.predictor[:, None]
+    hidden = torch.cat([sums[..., :16].relu(), sums[..., 16:].tanh()], 3)
+    (expected,) = _rows.results(hidden @ network.weight.t() + network.bias, *network[4:], options)
+    assert_close(network, differentiate(costs, network), differentiate(expected, network))
 
 
 REFUSED = [

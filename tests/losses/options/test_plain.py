@@ -59,6 +59,21 @@ def test_hat_with_a_blank_that_is_certain_or_impossible(device, gate):
     verify({"hat": True}, batch, device)
 
 
+def test_hat_with_a_blank_logit_of_infinity_costs_nan(device):
+    batch = random_batch(SIZES, 6)
+    clean = run({"hat": True}, batch, device)
+    batch.scores[1, 1, 1, 0] = math.inf
+    costs, gradient = run({"hat": True}, batch, device)
+    assert torch.isnan(costs).tolist() == [False, True, False, False]
+    assert torch.equal(torch.isnan(gradient[1]).all(-1), batch.live()[1])
+    assert torch.equal(gradient[0], clean[1][0])
+
+
+@pytest.mark.parametrize("topology", ["modified", "constrained"])
+def test_fastemit_where_a_label_takes_a_frame(device, topology):
+    verify({"topology": topology}, random_batch(SIZES, 6), device, fastemit_lambda=0.5)
+
+
 def test_windows_that_hold_every_frame_change_nothing(device):
     batch = random_batch(SIZES, 6)
     windows = torch.tensor([0, 2**40]).expand(*batch.labels.shape, 2)

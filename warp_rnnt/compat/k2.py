@@ -10,6 +10,7 @@ import importlib
 from torch import Tensor
 
 from . import fast_rnnt
+from ._rebind import rebind
 from .fast_rnnt import (
     do_rnnt_pruning,
     get_rnnt_logprobs,
@@ -93,4 +94,4 @@ def rnnt_loss_pruned(
 def patch() -> None:
     """Replace these functions in the installed k2, and leave the rest of it as it is."""
     functions = {name: globals()[name] for name in __all__ if name != "patch"}
-    vars(importlib.import_module("k2")).update(functions)
+    rebind(importlib.import_module("k2"), functions)

@@ -1,0 +1,20 @@
+"""Puts our functions in the place of another library's."""
+
+from __future__ import annotations
+
+import sys
+from types import ModuleType
+from typing import Mapping
+
+
+def rebind(library: ModuleType, ours: Mapping[str, object]) -> None:
+    """Set these names in `library`, and wherever `from library import name` has copied them.
+
+    A function that was saved under another name, perhaps to compare it with ours, is left alone.
+    """
+    theirs = {name: getattr(library, name) for name in ours if hasattr(library, name)}
+    vars(library).update(ours)
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            names = object.__getattribute__(module, "__dict__")  # vars() would load a lazy module
+            names.update({name: ours[name] for name in theirs if names.get(name) is theirs[name]})

@@ -3,8 +3,10 @@
 import importlib
 from types import ModuleType
 
+_NAMES = "fast_rnnt k2 nemo speechbrain torchaudio transformers warprnnt_pytorch"
+
 
 def __getattr__(name: str) -> ModuleType:
-    if name not in ("fast_rnnt", "k2", "nemo", "torchaudio", "transformers", "warprnnt_pytorch"):
+    if name not in _NAMES.split():
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return importlib.import_module(f"{__name__}.{name}")

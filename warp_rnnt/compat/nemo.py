@@ -12,8 +12,8 @@ They take (N, T, U+1, V) logits `acts`, (N, U) `labels`, and the lengths `act_le
 
 from __future__ import annotations
 
-import functools
 import importlib
+import inspect
 import random
 from typing import Any, Sequence
 
@@ -37,6 +37,7 @@ from .._tensors import check_floats
 
 __all__ = ["MultiblankRNNTLossNumba", "RNNTLossNumba", "TDTLossNumba", "patch"]
 
+_NEMO_LOSSES = "nemo.collections.asr.losses.rnnt"
 # The values of NeMo's `loss_name` that build one of the three classes.
 _LOSS_NAMES = ("default", "warprnnt_numba", "tdt", "multiblank_rnnt")
 
@@ -111,9 +112,8 @@ class TDTLossNumba(_Loss):
         if omega > 0 and draw < omega:  # without omega, torch.compile sees no branch
             check_floats("acts", acts)
             if acts.dim() > 0:  # or else the loss says what shape it needs
-                acts = acts[
-                    ..., : vocabulary_of(acts.shape[-1], options._replace(durations=durations))
-                ]
+                tokens = vocabulary_of(acts.shape[-1], options._replace(durations=durations))
+                acts = acts[..., :tokens]
             return _rows.results(acts, *indices, options)[0]
         options = options._replace(sigma=as_finite("sigma", self.sigma), durations=durations)
         return _rows.results(acts, *indices, options)[0]
@@ -153,26 +153,77 @@ class MultiblankRNNTLossNumba(_Loss):
         return _rows.results(acts, *indices, options)[0]
 
 
+_CLASSES = {x.__name__: x for x in (RNNTLossNumba, TDTLossNumba, MultiblankRNNTLossNumba)}
+
+
+def _counterpart(loss: Any) -> Any:
+    """Our loss with the same options, for one of the three Numba classes. Any other is returned."""
+    ours = _CLASSES.get(type(loss).__name__)
+    if ours is None or isinstance(loss, _Loss):
+        return loss
+    return ours(**{name: getattr(loss, name) for name in inspect.signature(ours).parameters})
+
+
+def _switch_criterion(criterion: Any) -> None:
+    """`criterion` is NeMo's RNNTLoss, which holds the loss itself and adds its own reductions."""
+    if not isinstance(criterion._loss, _Loss):
+        criterion._loss = _counterpart(criterion._loss)
+    if isinstance(criterion._loss, _Loss):
+        criterion._force_float32 = False
+
+
+def _switch_model(model: Any) -> None:
+    """Give a NeMo model our loss, of the kind that its configuration names.
+
+    NeMo's `change_vocabulary` forgets the kind: it leaves a TDT or multi-blank model with the plain
+    loss, or with a duration's column as its blank.
+    """
+    joint, criterion = model._modules.get("joint"), model._modules.get("loss")
+    if joint is None or not hasattr(criterion, "_force_float32"):
+        return
+    _switch_criterion(criterion)
+    loss, extra, last = criterion._loss, joint.num_extra_outputs, joint.num_classes_with_blank - 1
+    is_misplaced = isinstance(loss, TDTLossNumba) and loss.blank == last
+    if extra and (is_misplaced or isinstance(loss, RNNTLossNumba)):
+        section = model.cfg.get("loss") or {}
+        name = str(section.get("loss_name"))
+        if name.startswith(("tdt", "multiblank")):
+            blank = last - extra if name.startswith("tdt") else last
+            options = section.get(f"{name}_kwargs")
+            resolve = importlib.import_module(_NEMO_LOSSES).resolve_rnnt_loss
+            criterion._blank, criterion._loss = blank, _counterpart(resolve(name, blank, options))
+
+
 def patch() -> None:
-    """Make the NeMo models that are built from now on train with these classes.
+    """Make NeMo's models train with these classes, even those that are already built.
 
     They then need no Numba, and their logits are not copied to float32.
     """
-    losses = importlib.import_module("nemo.collections.asr.losses.rnnt")
+    losses = importlib.import_module(_NEMO_LOSSES)
     if getattr(losses, "RNNTLossNumba", None) is RNNTLossNumba:
         return
-    resolve, entries = losses.resolve_rnnt_loss, losses.RNNT_LOSS_RESOLVER
-
-    @functools.wraps(resolve)
-    def resolve_without_copy(*arguments: Any, **keywords: Any) -> Any:
-        loss = resolve(*arguments, **keywords)
-        # Afterwards, because NeMo sets this anew from what its Numba supports.
-        for name in _LOSS_NAMES:
-            entries[name].force_float32 = False
-        return loss
-
+    vars(losses).update(_CLASSES)
     for name in _LOSS_NAMES:
-        entries[name].is_available, entries[name].min_version = True, None
-    classes = RNNTLossNumba, TDTLossNumba, MultiblankRNNTLossNumba
-    vars(losses).update({cls.__name__: cls for cls in classes})
-    vars(losses).update(resolve_rnnt_loss=resolve_without_copy)
+        entry = losses.RNNT_LOSS_RESOLVER[name]
+        entry.is_available, entry.min_version = True, None
+    stock = losses.RNNTLoss.forward
+
+    def forward(criterion: Any, log_probs: Tensor, *indices: Tensor, **named: Tensor) -> Any:
+        _switch_criterion(criterion)
+        loss, last = criterion._loss, log_probs.shape[-1] - 1
+        if isinstance(loss, RNNTLossNumba) and loss.blank not in (0, last):
+            raise ValueError(
+                f"log_probs has {last + 1} columns, but RNNTLoss has num_classes={loss.blank}, and "
+                "NeMo's plain loss has its blank last. TDT's logits need loss_name='tdt'."
+            )
+        named.update(zip(("targets", "input_lengths", "target_lengths"), indices))
+        return stock(criterion, log_probs=log_probs, **named)
+
+    def joint(model: Any) -> Any:
+        _switch_model(model)
+        return torch.nn.Module.__getattr__(model, "joint")
+
+    losses.RNNTLoss.forward = forward
+    # Whenever the model was built or changed, every step reads its joint before it calls its loss.
+    models = importlib.import_module("nemo.collections.asr.models.rnnt_models")
+    models.EncDecRNNTModel.joint = property(joint)

@@ -21,7 +21,7 @@ from torch import nn
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_TOOLKITS = ("transformers",)
+_TOOLKITS = ("transformers", "nemo", "espnet", "wenet", "torchaudio", "icefall")
 
 
 def fuse(model: Model) -> Model:

@@ -250,7 +250,7 @@ def _join_branches(parts: Any, dim: int = 0) -> Formula | None:
         and labels.blank.weight is blank.weight
         and labels.blank.bias is blank.bias
         and labels.blank.has_the_same_hidden_units(blank)
-        and labels.adds_the_same(blank)
+        and labels.cells == blank.cells
         and labels.dropout == blank.dropout
         and (labels.mask is None or labels.mask is not blank.mask)
     ):
@@ -261,7 +261,8 @@ def _join_branches(parts: Any, dim: int = 0) -> Formula | None:
     order = -1 if is_first else 1
     weights = functional.pad(weight, (0, second)), functional.pad(blank_weight, (second, 0))
     encoder, predictor = (
-        torch.cat([functional.pad(x, (0, second - width)), x], 3) for x in labels[:2]
+        torch.cat([functional.pad(x, (0, second - width)), y], 3)
+        for x, y in zip(labels[:2], blank[:2])
     )
     return labels._replace(
         encoder=encoder,

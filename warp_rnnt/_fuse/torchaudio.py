@@ -1,0 +1,30 @@
+"""torchaudio's RNNT, and torchaudio's loss, which WeNet and icefall call too."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from torch import nn
+
+from ..compat._rebind import rebind
+from ..compat.torchaudio import rnnt_loss
+from .classes import defer, descends_from
+
+MODELS = "torchaudio's RNNT"
+
+
+def knows(module: nn.Module) -> bool:
+    return descends_from(module, "torchaudio", "RNNT")
+
+
+def switch(model: Any) -> None:
+    defer(model.joiner)
+    switch_loss()
+
+
+def switch_loss() -> None:
+    """For the whole process, since no model holds this loss. A user's own replacement stays."""
+    functional = importlib.import_module("torchaudio.functional")
+    if str(getattr(functional.rnnt_loss, "__module__", "")).startswith("torchaudio."):
+        rebind(functional, {"rnnt_loss": rnnt_loss})

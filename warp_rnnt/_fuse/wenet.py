@@ -1,0 +1,31 @@
+"""WeNet's Transducer."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from typing import Any
+
+from torch import nn
+
+from ..compat import k2
+from .classes import defer, descends_from
+from .stand_in import say_once
+from .torchaudio import switch_loss
+
+MODELS = "WeNet's Transducer"
+
+
+def knows(module: nn.Module) -> bool:
+    return descends_from(module, "wenet", "Transducer")
+
+
+def switch(model: Any) -> None:
+    if not model.enable_k2:
+        defer(model.joint)
+        switch_loss()
+        return
+    say_once(model, "enable_k2 prunes them. Our pruned loss takes them")
+    if importlib.util.find_spec("k2") is None:
+        sys.modules["k2"] = k2  # WeNet's Transducer takes only the losses from it
+    k2.patch()

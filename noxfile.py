@@ -53,9 +53,30 @@ def tests(session: nox.Session) -> None:
 
 @nox.session
 def nemo(session: nox.Session) -> None:
-    """Train NeMo's own models through compat.nemo. NeMo is too large to install for `tests`."""
+    """Train NeMo's own models, patched and fused. NeMo is too large to install for `tests`."""
     _install(session, "test", "nemo")
-    session.run("python", "-m", "pytest", "tests/compat/test_nemo_models.py", *session.posargs)
+    session.run("python", "-m", "pytest", "tests/toolkits/test_nemo.py", *session.posargs)
+
+
+def _test_toolkits(session: nox.Session, group: str, *names: str) -> None:
+    """WeNet and icefall are fetched with git, unless WENET_DIR and ICEFALL_DIR name checkouts."""
+    session.install(*requirements("quick", group))
+    session.install("--no-deps", *requirements("espnet"))
+    session.install("--no-deps", "--editable", ".", env={"WARP_RNNT_BUILD": "cpu"})
+    files = [f"tests/toolkits/test_{name}.py" for name in names]
+    session.run("python", "-m", "pytest", "-m", "not gpu", *files, *session.posargs)
+
+
+@nox.session
+def toolkits(session: nox.Session) -> None:
+    """Train the fused models of torchaudio, ESPnet, WeNet and icefall, and try SpeechBrain."""
+    _test_toolkits(session, "toolkits", "torchaudio", "espnet", "wenet", "icefall", "speechbrain")
+
+
+@nox.session(python="3.9", venv_backend="venv")
+def k2(session: nox.Session) -> None:
+    """Train the pruned models of icefall, WeNet and ESPnet with k2's losses and with ours."""
+    _test_toolkits(session, "k2", "k2")
 
 
 @nox.session

@@ -1,0 +1,320 @@
+"""NeMo's own training step, patched and fused, on tiny models. `nox -s nemo` runs this."""
+
+import copy
+import io
+
+import lightning
+import pytest
+import sentencepiece
+import torch
+from fuse.helpers import assert_same, never_built, says_once
+from nemo.collections.asr import models
+from nemo.collections.asr.losses import rnnt as losses
+from nemo.collections.common.parts.adapter_modules import LinearAdapterConfig
+from omegaconf import OmegaConf
+
+import warp_rnnt
+from warp_rnnt.compat import nemo
+
+from .checks import (
+    TOLERANCE,
+    assert_fused_by_command,
+    assert_nothing_else_changes,
+    assert_trains_fused,
+    step,
+)
+
+MODULES = "nemo.collections.asr.modules."
+# Our class, the joint's extra outputs, the options, and NeMo's plain torch loss of that kind.
+KINDS = {
+    "warprnnt_numba": (nemo.RNNTLossNumba, 0, {}, "pytorch"),
+    "tdt": (nemo.TDTLossNumba, 3, {"durations": [0, 1, 2], "sigma": 0.02}, "tdt_pytorch"),
+    "multiblank_rnnt": (
+        nemo.MultiblankRNNTLossNumba,
+        2,
+        {"big_blank_durations": [2, 4], "sigma": 0.05},
+        "multiblank_rnnt_pytorch",
+    ),
+}
+every_kind = pytest.mark.parametrize("kind", KINDS)
+sub_batches = pytest.mark.parametrize("fuse_loss_wer", [False, True])
+
+
+@pytest.fixture(autouse=True)
+def stock_nemo(monkeypatch):
+    """Undoes patch() after each test."""
+    monkeypatch.setattr(losses, "RNNT_LOSS_RESOLVER", copy.deepcopy(losses.RNNT_LOSS_RESOLVER))
+    monkeypatch.setattr(losses.RNNTLoss, "forward", vars(losses.RNNTLoss)["forward"])
+    for ours, *_ in KINDS.values():
+        monkeypatch.setattr(losses, ours.__name__, getattr(losses, ours.__name__))
+    # NeMo's torch losses move their tables to a GPU whether or not there is one.
+    monkeypatch.setattr(torch.Tensor, "cuda", lambda tensor: tensor)
+    yield
+    if "joint" in vars(models.EncDecRNNTModel):
+        del models.EncDecRNNTModel.joint
+
+
+def build(kind="warprnnt_numba", model="EncDecRNNTModel", loss=(), tokenizer=None, **joint):
+    _, extra, options, _ = KINDS[kind]
+    durations = {name: value for name, value in options.items() if name != "sigma"}
+    config = {
+        "labels": list("abcde"),
+        "sample_rate": 16000,
+        "model_defaults": {"enc_hidden": 8, "pred_hidden": 8},
+        "preprocessor": {
+            "_target_": MODULES + "AudioToMelSpectrogramPreprocessor",
+            "features": 16,
+            "dither": 0.0,
+        },
+        "encoder": {
+            "_target_": MODULES + "ConformerEncoder",
+            "feat_in": 16,
+            "n_layers": 1,
+            "d_model": 8,
+            "n_heads": 2,
+            "conv_norm_type": "layer_norm",
+        },
+        "decoder": {
+            "_target_": MODULES + "RNNTDecoder",
+            "prednet": {"pred_hidden": 8, "pred_rnn_layers": 1},
+        },
+        "joint": {
+            "_target_": MODULES + joint.pop("joint", "RNNTJoint"),
+            "jointnet": {"joint_hidden": 12, "activation": "relu", **joint.pop("jointnet", {})},
+            "fused_batch_size": 2,
+            **({"num_extra_outputs": extra} if extra else {}),
+            **joint,
+        },
+        "decoding": {"strategy": "greedy", "greedy": {"max_symbols": 2}, **durations},
+        "loss": {"loss_name": kind, f"{kind}_kwargs": {**options, **dict(loss)}},
+    }
+    if "Hybrid" in model:
+        head = {
+            "feat_in": 8,
+            "num_classes": -1 if "BPE" in model else 5,
+            "vocabulary": list("abcde"),
+        }
+        config["aux_ctc"] = {"decoder": {"_target_": MODULES + "ConvASRDecoder", **head}}
+    if "BPE" in model:
+        config["tokenizer"] = {"dir": tokenizer, "type": "bpe"}
+    torch.manual_seed(0)
+    return getattr(models, model)(OmegaConf.create(config))
+
+
+def audio():
+    samples = torch.randn(3, 4800, generator=torch.Generator().manual_seed(2))
+    return samples, torch.tensor([4800, 4000, 3200])
+
+
+def loss_of(model):
+    model.setup_optimization({"name": "sgd", "lr": 0.1})
+    model.trainer = lightning.Trainer(accelerator="cpu", logger=False)
+    model.log_dict = lambda logs: None  # Lightning allows logging only inside its loop.
+    labels = torch.tensor([[0, 3, 4], [2, 2, 0], [1, 0, 0]])
+    torch.manual_seed(1)
+    try:
+        return model.training_step((*audio(), labels, torch.tensor([3, 2, 1])), 0)["loss"]
+    finally:
+        del model.log_dict
+
+
+def decode(model):
+    samples, lengths = audio()
+    with torch.no_grad():
+        states = model(input_signal=samples, input_signal_length=lengths)
+        return [x.text for x in model.decoding.rnnt_decoder_predictions_tensor(*states)]
+
+
+def by_nemos_torch_loss(model, kind):
+    """The step of a stock model, with the loss that its joint's columns call for."""
+    _, extra, options, name = KINDS[kind]
+    blank = model.joint.num_classes_with_blank - 1 - (extra if kind == "tdt" else 0)
+    model.loss._loss = losses.resolve_rnnt_loss(name, blank, dict(options))
+    return step(model, loss_of)
+
+
+@pytest.fixture(scope="module")
+def tokenizers(tmp_path_factory):
+    folders = []
+    for size in (12, 14):
+        folder, written = tmp_path_factory.mktemp("tokenizer"), io.BytesIO()
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(["a bad cab", "a dead bee", "cede a deed"]),
+            model_writer=written,
+            model_type="bpe",
+            vocab_size=size,
+            minloglevel=2,
+        )
+        (folder / "tokenizer.model").write_bytes(written.getvalue())
+        (folder / "vocab.txt").write_text("a\n")
+        folders.append(str(folder))
+    return folders
+
+
+@every_kind
+@sub_batches
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_patch_before_or_after_the_model_is_built(kind, fuse_loss_wer, when):
+    expected = by_nemos_torch_loss(build(kind, fuse_loss_wer=fuse_loss_wer), kind)
+    if when == "before":  # as it is where Numba's losses do not import
+        for entry in losses.RNNT_LOSS_RESOLVER.values():
+            if entry.lib_name == "numba":
+                entry.is_available, entry.lib_name = False, "absent_numba"
+        nemo.patch()
+    model = build(kind, fuse_loss_wer=fuse_loss_wer)
+    nemo.patch()
+    assert_same(step(model, loss_of), expected, TOLERANCE)
+    assert type(model.loss._loss) is KINDS[kind][0]
+
+
+@every_kind
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_half_precision_logits_are_not_copied(kind, when):
+    if when == "before":
+        nemo.patch()
+    _, extra, options, _ = KINDS[kind]
+    loss = losses.RNNTLoss(4, loss_name=kind, loss_kwargs=dict(options))
+    nemo.patch()
+    seen = []
+    logits = torch.randn(1, 4, 3, 5 + extra * (kind == "tdt"), dtype=torch.bfloat16)
+    indices = torch.tensor([[0, 1]]), torch.tensor([4]), torch.tensor([2])
+    assert loss(logits, *indices).isfinite()
+    loss._loss.register_forward_pre_hook(lambda _, __, named: seen.append(named), with_kwargs=True)
+    loss(logits, *indices)
+    assert seen[0]["acts"] is logits
+
+
+def test_the_plain_loss_refuses_tdt_logits():
+    nemo.patch()
+    indices = torch.tensor([[0, 1]]), torch.tensor([4]), torch.tensor([2])
+    with pytest.raises(ValueError, match="loss_name='tdt'"):
+        losses.RNNTLoss(4)(torch.randn(1, 4, 3, 8), *indices)
+
+
+@pytest.mark.parametrize("kind", ["tdt", "multiblank_rnnt"])
+@pytest.mark.parametrize("switch", ["patch first", "patch last", "fuse first", "fuse last"])
+@pytest.mark.parametrize(
+    ("name", "fuse_loss_wer"),
+    [
+        ("EncDecRNNTModel", False),
+        ("EncDecRNNTBPEModel", True),
+        ("EncDecHybridRNNTCTCBPEModel", False),
+    ],
+)
+def test_change_vocabulary_keeps_the_kind_of_loss(kind, switch, name, fuse_loss_wer, tokenizers):
+    def changed(first=lambda model: None, last=lambda model: None):
+        model = build(kind, name, tokenizer=tokenizers[0], fuse_loss_wer=fuse_loss_wer)
+        first(model)
+        torch.manual_seed(0)
+        model.change_vocabulary(*((tokenizers[1], "bpe") if "BPE" in name else [list("abcdefg")]))
+        last(model)
+        return model
+
+    expected = by_nemos_torch_loss(changed(), kind)
+    how, when = switch.split()
+    if how == "fuse":
+        assert_trains_fused(changed(**{when: warp_rnnt.fuse}), loss_of, expected)
+    else:
+        found = step(changed(**{when: lambda model: nemo.patch()}), loss_of)
+        assert_same(found, expected, TOLERANCE)
+
+
+@every_kind
+@sub_batches
+def test_nothing_else_changes(kind, fuse_loss_wer):
+    stock, model = (build(kind, fuse_loss_wer=fuse_loss_wer) for _ in range(2))
+    for one in (stock, model):
+        torch.nn.init.ones_(one.joint.joint_net[-1].bias[:2])  # or a blank would always win
+    # A stock model cannot be pickled either, nor copied with this wrapper for logging.
+    del model.training_step
+    expected = by_nemos_torch_loss(stock, kind)
+    assert_nothing_else_changes(model, loss_of, decode, expected, pickles=False)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"loss": {"fastemit_lambda": 0.5}},
+        {"model": "EncDecHybridRNNTCTCModel", "fuse_loss_wer": True},
+        {"joint": "HATJoint"},
+        {"joint": "HATJoint", "fuse_loss_wer": True, "loss": {"fastemit_lambda": 0.5}},
+        {"joint": "HATJoint", "jointnet": {"activation": "tanh"}},
+        {"jointnet": {"activation": "sigmoid"}, "masking_prob": 0.3, "preserve_memory": True},
+    ],
+    ids=str,
+)
+def test_fuse_matches_nemos_numba_loss(options):
+    expected = step(build(**options), loss_of)
+    assert_trains_fused(warp_rnnt.fuse(build(**options)), loss_of, expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "loss"),
+    [
+        *((kind, {"clamp": 0.02, "fastemit_lambda": 0.5}) for kind in KINDS),
+        ("tdt", {"omega": 1.0}),
+        ("tdt", {"omega": 0.5, "clamp": 0.02}),
+    ],
+    ids=str,
+)
+def test_fuse_matches_patch_in_options_that_nemo_has_only_on_a_gpu(kind, loss):
+    """tests/compat replays its GPU kernels against the classes that patch() puts in."""
+    options = {"loss": loss, "log_softmax": False, "fuse_loss_wer": True}
+    model = warp_rnnt.fuse(build(kind, **options))
+    nemo.patch()
+    expected = step(build(kind, **options), loss_of)
+    plain = step(build(kind, **{**options, "loss": {}}), loss_of)
+    with pytest.raises(AssertionError):
+        assert_same(plain, expected, TOLERANCE)
+    assert_trains_fused(model, loss_of, expected)
+
+
+@pytest.mark.parametrize("joint", ["RNNTJoint", "HATJoint"])
+def test_dropout_under_autocast_is_fused(joint):
+    model = warp_rnnt.fuse(build(joint=joint, jointnet={"dropout": 0.2}))
+    with never_built():
+        found = step(model, torch.autocast("cpu", torch.bfloat16)(loss_of))
+    assert all(x.isfinite().all() for x in found.values())
+
+
+def test_an_adapter_added_after_fuse_is_obeyed_and_reported():
+    stock, model = build(), warp_rnnt.fuse(build())
+    for one in (stock, model):
+        torch.manual_seed(0)
+        one.joint.add_adapter("new", LinearAdapterConfig(in_features=12, dim=4))
+        torch.nn.init.normal_(one.joint.adapter_layer["new"].module[-1].weight)
+    with says_once("layer_norm"):
+        assert_same(step(model, loss_of), step(stock, loss_of), TOLERANCE)
+
+
+def test_a_sampled_joint_is_reported():
+    options = {"joint": "SampledRNNTJoint", "n_samples": 3, "fuse_loss_wer": True}
+    with says_once("sample"):
+        found = step(warp_rnnt.fuse(build(**options)), loss_of)
+    assert_same(found, by_nemos_torch_loss(build(**options), "warprnnt_numba"), TOLERANCE)
+
+
+def test_a_fused_model_saves_a_stock_checkpoint(tmp_path):
+    warp_rnnt.fuse(build("tdt")).save_to(tmp_path / "fused.nemo")
+    restored, stock = models.ASRModel.restore_from(tmp_path / "fused.nemo"), build("tdt")
+    assert type(restored) is models.EncDecRNNTModel
+    assert restored.cfg.joint == stock.cfg.joint
+    torch.testing.assert_close(restored.state_dict(), stock.state_dict(), rtol=0, atol=0)
+
+
+def test_lightning_trains_and_validates_a_fused_model():
+    model = warp_rnnt.fuse(build("tdt", fuse_loss_wer=True))
+    model.setup_optimization({"name": "adam", "lr": 0.01})
+    batches = [(*audio(), torch.tensor([[0, 3], [2, 2], [1, 0]]), torch.tensor([2, 2, 1]))] * 5
+    model._train_dl = model._validation_dl = torch.utils.data.DataLoader(batches, batch_size=None)
+    options = {"logger": False, "enable_checkpointing": False, "log_every_n_steps": 2}
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=2, **options)
+    model.set_trainer(trainer)
+    with never_built():
+        before = trainer.validate(model)[0]["val_loss"]
+        trainer.fit(model)
+    assert 0 < trainer.callback_metrics["val_loss"] < before
+
+
+def test_by_command():
+    assert_fused_by_command(__name__, step(build(), loss_of))

@@ -113,7 +113,7 @@ def main() -> None:
     parser.add_argument("--model", default="nvidia/parakeet-tdt-0.6b-v3", help="a name or a folder")
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--batch", type=int, default=4, help="recordings a step")
-    parser.add_argument("--rate", type=float, default=2e-3, help="the learning rate")
+    parser.add_argument("--rate", type=float, default=5e-4, help="the learning rate")
     parser.add_argument("--save", type=Path, metavar="FOLDER", help="where to write the adapter")
     options = parser.parse_args()
     if options.batch < 1 or options.epochs < 0 or not options.rate > 0:

@@ -42,7 +42,8 @@ def audio(tmp_path_factory):
 @pytest.fixture(scope="module")
 def printed(audio):
     fails_if_not_fused = ["-W", "error:warp_rnnt.fuse"]
-    command = [sys.executable, *fails_if_not_fused, EXAMPLE, *audio, "--batch", "2"]
+    options = ["--batch", "2", "--rate", "2e-3"]  # for six steps only
+    command = [sys.executable, *fails_if_not_fused, EXAMPLE, *audio, *options]
     text = subprocess.check_output([*command, "--save", audio[0].parent / "adapter"], text=True)
     print(text)
     return text

@@ -295,6 +295,28 @@ def test_logits_are_those_of_the_forward_pass_even_after_a_step(read):
     torch.testing.assert_close(read(logits), read(stock.logits()), rtol=0, atol=0)
 
 
+def test_another_tensor_may_be_made_like_the_logits():
+    stock, deferred = both(plain)
+    with never_built():
+        logits = deferred.logits().double()
+        ones = torch.ones(2)
+        made = logits.new_ones(2), ones.type_as(logits), ones.to(logits)
+        assert plain_loss(logits).dtype == torch.float64
+    torch.testing.assert_close(made, (ones.double(),) * 3)
+    other = torch.randn(logits.numel())
+    assert torch.equal(other.view_as(logits), other.view_as(stock.logits()))
+
+
+def test_changes_in_place_show_in_the_stand_in_and_its_views():
+    with torch.no_grad():
+        found, expected = ((x, x[:, :2], x.clone()) for x in (y.logits() for y in both(plain)))
+        for logits, _, _ in found, expected:
+            logits.mul_(2)
+            logits.unsqueeze_(0)
+    assert [x.shape for x in found] == [x.shape for x in expected]
+    assert all(map(torch.equal, found, expected))
+
+
 def test_a_second_loss_of_the_logits():
     def loss(logits):
         return plain_loss(logits) + logits.square().mean()

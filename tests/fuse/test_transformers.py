@@ -105,6 +105,23 @@ def test_a_loss_of_the_users_own_is_kept():
         assert_same(step(fused_twin(stock)), step(stock), 0)
 
 
+def test_subclasses():
+    class Renamed(transformers.ParakeetForTDT):
+        pass
+
+    class WithItsOwnLoss(Renamed):
+        def loss_function(self, token_logits, duration_logits, **rest):
+            ours = warp_rnnt.compat.transformers.ParakeetForTDTLoss
+            return 2 * ours(token_logits, duration_logits, **rest)
+
+    stock = tiny_model(TDT)
+    for subclass, factor in (Renamed, 1), (WithItsOwnLoss, 2):
+        model = warp_rnnt.fuse(subclass(stock.config))
+        model.load_state_dict(stock.state_dict())
+        with never_built():
+            assert_same(step(model), {name: factor * x for name, x in step(stock).items()})
+
+
 @pytest.mark.parametrize("kind", NEMOTRON)
 def test_nemotron_trains(device, kind):
     model = tiny_model(kind, blank=13087).to(device)

@@ -38,9 +38,10 @@ _VIEWS = (
 )
 # Methods that need no values. `stride` is not one: code that asks for it is about to read memory.
 _QUESTIONS = (
-    *("__hash__", "__len__", "dim", "element_size", "get_device", "is_complex", "is_contiguous"),
+    *("__len__", "dim", "element_size", "get_device", "is_complex", "is_contiguous"),
     *("is_floating_point", "ndimension", "nelement", "numel", "size"),
 )
+_CASTS = ("to", "type_as")
 _ATTRIBUTES_WITH_VALUES = ("data", "grad", "real", "T", "mT", "H", "mH")
 _CUSTOM = "a custom autograd Function, such as a backward hook's, takes its results"
 
@@ -183,6 +184,9 @@ class StandIn(Tensor):
         is_unchanged = self._writes[0] == self._writes_seen
         return not self._record.reason and is_unchanged and self._is_linked()
 
+    def _without_cells(self) -> Tensor:
+        return self._like.new_empty(0, 0, 0, self._like.shape[3], device=self._record.device)
+
     def _real(self, reason: str) -> Tensor:
         is_linked = self._is_linked()
         self._record.build(reason if is_linked else _CUSTOM)
@@ -199,12 +203,17 @@ class StandIn(Tensor):
         if name == "__get__":  # of these, only __cuda_array_interface__ is a property, with no name
             name = getattr(function.__self__, "__name__", "data")
             is_question = name not in _ATTRIBUTES_WITH_VALUES
-        if is_question:
-            with torch._C.DisableTorchFunctionSubclass():
-                return function(*arguments, **call[1])
-
         stand_ins = _found(StandIn, call)
         first, record = stand_ins[0], stand_ins[0]._record
+        # A real tensor may have been reshaped in place, so once there is one, it answers.
+        if name == "__hash__" or (is_question and not (record.reason and first._is_linked())):
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*arguments, **call[1])
+        is_self = bool(arguments) and arguments[0] is first
+        if len(stand_ins) == 1 and (name.startswith("new_") if is_self else name in _CASTS):
+            # It lends only its dtype and its device.
+            arguments, keywords = _mapped(StandIn, StandIn._without_cells, call)
+            return function(*arguments, **keywords)
         if all(x._record is record and x._is_current() for x in stand_ins):
             result = _follow(first, function, call)
             if result is not None:
@@ -220,7 +229,7 @@ class StandIn(Tensor):
                 "the joint.",
                 stacklevel=4,
             )
-        reason = f"the fused joint has no `{name}` as at {_caller()}"
+        reason = record.reason or f"`{name}` at {_caller()} is not one of the fused joint's steps"
         reason = _CUSTOM if function is torch.autograd.backward else reason
         arguments, keywords = _mapped(StandIn, lambda x: x._real(reason), call)
         return function(*arguments, **keywords)
@@ -250,7 +259,8 @@ class StandIn(Tensor):
             real = _mapped(StandIn, lambda x: x._real(found), parts)
             say_once(record.joint, record.reason)
             return _engine.run(_rows.ROWS_LOSS, (*real, None)[:2], indices, options)
-        (network, options), dtype, record.was_fused = found, self._formula.dtype, True
+        (network, options), record.was_fused = found, True
+        dtype = torch.float64 if self._like.dtype == torch.float64 else self._formula.dtype
         # Under autocast the parts keep their own dtypes, and so do their gradients.
         is_mixed = dtype in (torch.float16, torch.bfloat16) and any(
             x.dtype != dtype for x in _found(Tensor, network)
@@ -280,7 +290,7 @@ def _follow(first: StandIn, function: Any, call: Any) -> StandIn | None:
         return None
     name = function.__name__
     in_place = keywords.get("inplace") or (name.endswith("_") and not name.startswith("_"))
-    if in_place and not (arguments and arguments[0] is first):
+    if not (arguments and (arguments[0] is first or name in ("add", "cat", "mul", "sub"))):
         return None
     # An optimizer or FSDP may overwrite a weight before the loss, or a reader, needs it.
     call = _mapped(Tensor, lambda x: x if isinstance(x, StandIn) else x.clone(), call)
@@ -306,9 +316,7 @@ def _follow(first: StandIn, function: Any, call: Any) -> StandIn | None:
         return None
     # The operation itself, on no cells, gives the dtype and the device, or the stock error.
     with torch.no_grad():
-        empty = apply(
-            function, lambda x: x._like.new_empty(0, 0, 0, x._like.shape[3], device=record.device)
-        )
+        empty = apply(function, StandIn._without_cells)
     if empty.device != record.device or not empty.is_floating_point():
         return None
     copies = name == "clone" or keywords.get("copy")

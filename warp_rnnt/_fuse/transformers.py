@@ -28,8 +28,10 @@ def knows(module: nn.Module) -> bool:
 
 def switch(model: Any) -> None:
     defer(model.joint)
-    if hasattr(model, "_loss_function"):
-        model.loss_function = _ours(model.loss_function)
+    if _has_a_loss(model):
+        chosen = model.loss_function
+        if _ours(chosen) is not chosen:
+            model.loss_function = _ours(chosen)
     elif descends_from(model, "transformers", *_NEMOTRON):
         model.loss_function = functools.partial(losses.NemotronAsrLoss, config=model.config)
     else:
@@ -37,8 +39,16 @@ def switch(model: Any) -> None:
         model.loss_function = _LOSSES[name]
 
 
+def _has_a_loss(model: Any) -> bool:
+    """Transformers finds a loss by the class's name, so Nemotron and most subclasses get none."""
+    from transformers import PreTrainedModel
+
+    is_overridden = type(model).loss_function is not PreTrainedModel.loss_function
+    return bool(is_overridden or hasattr(model, "_loss_function") or model.loss_type)
+
+
 def _ours(chosen: Any) -> Any:
-    """For a loss that the user has set: ours if it is Transformers', with the same options."""
+    """Ours in place of Transformers' loss, with the same options. A user's own loss stays."""
     if type(chosen) is functools.partial:
         return functools.partial(_ours(chosen.func), *chosen.args, **chosen.keywords)
     if not str(getattr(chosen, "__module__", "")).startswith("transformers.loss."):

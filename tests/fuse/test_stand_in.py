@@ -409,19 +409,31 @@ class Scriptable(nn.Module):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", ["script", "trace", "export"])
+@pytest.mark.parametrize("how", ["script", "trace", "export", "strict export"])
 def test_exports_are_the_stock_joints(how):
+    if "export" in how and not hasattr(torch.compiler, "is_exporting"):
+        pytest.skip("before torch 2.7, a module cannot tell torch.export from torch.compile")
     joint, states = Scriptable(), (torch.randn(2, 5, H), torch.randn(2, 4, H))
     expected = joint(*states)
     defer(joint)
     exported = {
         "script": lambda: torch.jit.script(joint),
         "trace": lambda: torch.jit.trace(joint, states, check_trace=False),
-        "export": lambda: torch.export.export(joint, states).module(),
+        "export": lambda: torch.export.export(joint, states, strict=False).module(),
+        "strict export": lambda: torch.export.export(joint, states, strict=True).module(),
     }[how]()
     assert torch.equal(exported(*states), expected)
     with never_built():
         plain_loss(joint(*states))
+
+
+@pytest.mark.slow
+def test_compiled_with_its_loss(device):
+    torch.compiler.reset()
+    stock, deferred = both(lora, device)
+    compiled = torch.compile(lambda: plain_loss(deferred.logits()[:, :5]), backend="aot_eager")
+    with never_built():
+        assert_same(gradients(deferred, compiled()), step(stock))
 
 
 def test_a_replica_uses_its_own_layer():

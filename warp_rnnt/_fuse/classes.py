@@ -56,7 +56,8 @@ def _change_class(module: nn.Module, method: str | None) -> None:
 
 
 def _call(method: Any, joint: nn.Module, arguments: Any, keywords: Any) -> Any:
-    if not (_is_tracing() or getattr(torch.compiler, "is_exporting", bool)()):
+    # Some releases' is_exporting() is also true under torch.compile. The flag behind it is not.
+    if not (_is_tracing() or getattr(torch.compiler, "_is_exporting_flag", False)):
         # In decoding, at most one of the two states is a sequence.
         states = [x for x in (*arguments, *keywords.values()) if isinstance(x, Tensor)]
         if len([x for x in states if any(size > 1 for size in x.shape[1:-1])]) > 1:

@@ -39,7 +39,7 @@ _VIEWS = (
 # Methods that need no values. `stride` is not one: code that asks for it is about to read memory.
 _QUESTIONS = (
     *("__len__", "dim", "element_size", "get_device", "is_complex", "is_contiguous"),
-    *("is_floating_point", "ndimension", "nelement", "numel", "size"),
+    *("is_floating_point", "is_same_size", "ndimension", "nelement", "numel", "size"),
 )
 _CASTS = ("to", "type_as")
 _ATTRIBUTES_WITH_VALUES = ("data", "grad", "real", "T", "mT", "H", "mH")

@@ -84,6 +84,8 @@ def transformers(session: nox.Session) -> None:
     """Test the oldest and the newest Transformers that have Parakeet's losses."""
     _install(session, "test", "transformers")
     suites = ["tests/fuse", "tests/compat/test_transformers_models.py"]
+    # The newest brings this package back, and the oldest cannot be imported beside it.
+    session.run("python", "-m", "pip", "uninstall", "--yes", "kernels")
     for requirement in ("transformers==5.9.0", "transformers"):
         session.install("--upgrade", requirement)
         session.run("python", "-m", "pytest", *suites, *session.posargs)

@@ -158,7 +158,8 @@ jobs:
           path: build/release/site
           retention-days: 30
 
-  # The jobs that may write run none of the project's code. All of them wait for this one.
+  # The jobs that may write run none of the project's code. The others wait for this one, and each
+  # can run again by itself.
   publish:
     needs: assemble
     if: github.event_name == 'push'
@@ -166,11 +167,8 @@ jobs:
     environment: release
     permissions:
       attestations: write # to store the provenance
-      contents: write # to push the index and create the release
+      contents: write # to push the index
       id-token: write # to sign the provenance
-    env:
-      GH_REPO: ${{ github.repository }}
-      GH_TOKEN: ${{ github.token }}
     steps:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
@@ -189,6 +187,8 @@ jobs:
           subject-path: dist/*
       - name: Store the index, unless another release has changed it meanwhile
         working-directory: site
+        env:
+          GH_TOKEN: ${{ github.token }}
         run: |
           tar --extract --file ../artifact.tar
           gh auth setup-git
@@ -196,7 +196,21 @@ jobs:
           git -c user.name="$GITHUB_ACTOR" -c user.email="$GITHUB_ACTOR@users.noreply.github.com" \
             commit --allow-empty --message "Add $GITHUB_REF_NAME"
           git push origin HEAD:refs/heads/gh-pages
+
+  announce:
+    needs: publish
+    runs-on: ubuntu-24.04
+    permissions:
+      contents: write # to create the release
+    steps:
+      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
+        with:
+          name: dist
+          path: dist
       - run: gh release create "$GITHUB_REF_NAME" --verify-tag --generate-notes dist/*
+        env:
+          GH_REPO: ${{ github.repository }}
+          GH_TOKEN: ${{ github.token }}
 
   # A workflow's own push starts no Pages build, so the site is deployed from its artifact.
   pages:

@@ -141,4 +141,10 @@ def device(route, request, monkeypatch):
         monkeypatch.setitem(LIBRARIES, device, substitute)
     else:
         _installed_library(device)
-    return device
+    yield device
+    # A GPU reports logits in a later call, which must not be that of another test.
+    library = LIBRARIES.get(device) if route == "gpu" else None
+    if library and library.saw_logits is not None:
+        torch.cuda.synchronize()
+        if library.saw_logits.value:
+            raise library.logits_error(library.saw_logits)

@@ -11,7 +11,7 @@ from typing import Callable
 
 import torch
 
-from ._options import MAX_JUMPS, NATIVE, TOPOLOGIES, Options, big_blanks_of
+from ._options import GATHERED, MAX_JUMPS, NATIVE, TOPOLOGIES, Options, big_blanks_of
 from ._problem import Indices, Layout, Problem
 
 TOO_LARGE, BAD_INDICES = -2, -4
@@ -25,6 +25,7 @@ FUNCTIONS = {
     "measure": 2,
     "forward": 4,
     "backward": 3,
+    "device_address": 3,
     "locate": 3,
     "select_reachable": 2,
     "select_occupied": 2,
@@ -60,31 +61,32 @@ _native_options = operator.attrgetter(*NATIVE)
 
 
 def pack_problem(problem: Problem) -> bytes:
-    options, layout, source, dtype, vocabulary, for_gradient, has_windows, negligible = problem
+    options = problem.options
     if options.from_logits:
         normalization = HAT if options.hat else LOG_SOFTMAX
     else:
         normalization = LOG_PROBS if options.from_logits is None else LOG_WEIGHTS
-    goal = GRADIENT if for_gradient or options.occupancies else COSTS
+    goal = GRADIENT if problem.for_gradient or options.occupancies else COSTS
     if options.durations is not None:
         topology = _jumps(TDT, dict(enumerate(options.durations)))
     elif options.big_blanks is not None:
         topology = _jumps(MULTIBLANK, big_blanks_of(options))
     else:
         topology = TOPOLOGIES.index(options.topology), 0, b"", b""
-    return _pack_problem(
+    problem.packed = _pack_problem(
         *_native_options(options),
         BEST_PATH if options.best_path else goal,
-        has_windows,
-        negligible,
-        *layout,
-        source,
-        DTYPES[dtype],
+        problem.has_windows,
+        problem.negligible,
+        *problem.layout,
+        problem.source,
+        DTYPES[problem.dtype],
         normalization,
-        vocabulary,
-        max(options.blank, 0),
+        problem.vocabulary,
+        0 if options.blank == GATHERED else options.blank,
         *topology,
     )
+    return problem.packed
 
 
 def _jumps(kind: int, durations: dict[int, int]) -> tuple[int, int, bytes, bytes]:
@@ -100,7 +102,7 @@ pack_call = _packer(
     f"{len(pack_problem(_NO_PROBLEM))}s problem",
     "P device.stream device.cancel",
     "i device.gpu device.threads",
-    "P state scratch saw_logits faults host_plan",
+    "P state scratch saw_logits faults host_plan device_plan",
 )
 pack_integers = _packer("integers", "P data", "i bytes")
 pack_indices = _packer(

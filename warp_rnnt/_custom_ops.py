@@ -6,6 +6,7 @@ The forward op returns an operation's results, and then its state.
 from __future__ import annotations
 
 import inspect
+from dataclasses import replace
 from typing import Any, Callable, Optional, Sequence, Tuple, TypeVar
 
 import torch
@@ -16,7 +17,7 @@ from ._operation import OPERATIONS, Operation, Passes, checked_forward, refuse_s
 from ._options import Options
 from ._problem import Indices, Inputs, Layout, Problem
 from ._shapes import check_size
-from ._tensors import ORDINARY, readable, refuse_distributed
+from ._tensors import ORDINARY, aligned, readable, refuse_distributed
 
 _AVAILABLE = hasattr(getattr(torch, "library", None), "custom_op")
 _UNTRACED = ORDINARY | {type(None)}
@@ -181,8 +182,9 @@ def _backward(
     layout = Layout(*axes)
     problem = Problem(options, layout, source, dtype, vocabulary, True, bool(windows), negligible)
     if operation.counts_cells(problem):
-        problem = problem._replace(layout=layout._replace(cells=int(state[-1])))
-    library, state = _library(operation, passes, incoming.device), state[: passes.state_count]
+        problem = replace(problem, layout=layout._replace(cells=int(state[-1])))
+    library = _library(operation, passes, incoming.device)
+    state = [aligned(x) for x in state[: passes.state_count]]
     gradients = passes.backward(library, problem, inputs, state, readable(incoming), needed)
     found = [
         x.to(y.dtype) for x, y, wanted in zip(gradients, inputs, needed) if wanted and x is not None

@@ -14,7 +14,7 @@ from . import _custom_ops
 from ._operation import Operation, checked_forward, refuse_second_derivative
 from ._options import Options
 from ._problem import Indices, Inputs
-from ._tensors import readable
+from ._tensors import aligned, readable
 
 
 class _Final(torch.autograd.Function):
@@ -33,17 +33,20 @@ class _Final(torch.autograd.Function):
 
 
 def _forms(tensors: Sequence[Any]) -> list[Any]:
-    return [None if x is None else (x.device, x.dtype, x.shape) for x in tensors]
+    return [None if x is None else (x.data_ptr(), x.dtype, x.device, x.numel()) for x in tensors]
 
 
 def _restored(tensor: Any, form: Any) -> Any:
-    """Undoes what a saved-tensor hook has done to a tensor's device and dtype."""
-    if tensor is not None and tensor.shape != form[2]:
+    """Undoes what a saved-tensor hook has done to a tensor's device, dtype and strides."""
+    if tensor is None:
+        return None
+    _, dtype, device, size = form
+    if tensor.numel() != size:
         raise RuntimeError(
-            f"The loss saved a tensor of shape {tuple(form[2])} for its backward pass, but got "
-            f"back {tuple(tensor.shape)}. Saved-tensor hooks must return tensors whole."
+            f"The loss saved a tensor of {size} elements for its backward pass, but got back "
+            f"{tensor.numel()}. Saved-tensor hooks must return tensors whole."
         )
-    return None if tensor is None else tensor.to(*form[:2])
+    return aligned(tensor.to(device, dtype))
 
 
 class Transducer(torch.autograd.Function):

@@ -8,6 +8,7 @@ one tile for the backward pass, and so does no more work than a plain joint.
 from __future__ import annotations
 
 import operator
+from dataclasses import replace
 from typing import NamedTuple, Sequence
 
 import torch
@@ -26,7 +27,7 @@ from ._passes import Backward, Forward, Pass, address
 from ._problem import COMPACT, ROWS, Indices, Inputs, Problem
 from ._shapes import check_size, padded_layout, vocabulary_of
 from ._slow_path import SlowJoint
-from ._tensors import aligned, check_floats, check_same_device, dense, is_capturing
+from ._tensors import check_floats, check_same_device, dense, is_capturing
 
 NAMES = "predictor labels frames_lengths labels_lengths blank"  # for Options.names
 _NAMES = ("encoder", "predictor", "weight", "bias")
@@ -38,29 +39,33 @@ _active_hooks = getattr(
 
 
 def _check_network(inputs: Inputs, options: Options) -> None:
-    tensors = {name: tensor for name, tensor in zip(_NAMES, inputs) if tensor is not None}
-    for name, tensor in tensors.items():
-        check_same_device(name, tensor, "encoder", inputs[0])
-    encoder, predictor, weight, *bias = (tensor.shape for tensor in tensors.values())
+    encoder, predictor, weight, bias = inputs[:4]
+    device, dtype, is_mixed = encoder.device, encoder.dtype, False
+    for name, tensor in zip(_NAMES, inputs):
+        if tensor is not None:
+            if tensor.device != device:
+                check_same_device(name, tensor, "encoder", encoder)
+            is_mixed = is_mixed or (options.autocast is None and tensor.dtype != dtype)
+    frames, positions, layer = encoder.shape, predictor.shape, weight.shape
     if not (
-        (len(encoder), len(predictor), len(weight)) == (3, 3, 2)
-        and encoder[0] == predictor[0]
-        and encoder[2] == predictor[2] == weight[1] > 0
-        and all(shape == weight[:1] for shape in bias)
+        (len(frames), len(positions), len(layer)) == (3, 3, 2)
+        and frames[0] == positions[0]
+        and frames[2] == positions[2] == layer[1] > 0
+        and (bias is None or bias.shape == (layer[0],))
     ):
-        shapes = ", ".join(f"{name} {tuple(tensor.shape)}" for name, tensor in tensors.items())
+        shapes = ", ".join(f"{k} {tuple(x.shape)}" for k, x in zip(_NAMES, inputs) if x is not None)
         raise ValueError(
             f"The shapes are {shapes}, but must be encoder (N, T, H), predictor (N, U+1, H), "
             "weight (V, H) and bias (V,). Project both states to the width H first."
         )
-    if options.autocast is None and any(x.dtype != inputs[0].dtype for x in tensors.values()):
-        found = ", ".join(f"{name} {tensor.dtype}" for name, tensor in tensors.items())
+    if is_mixed:
+        found = ", ".join(f"{k} {x.dtype}" for k, x in zip(_NAMES, inputs) if x is not None)
         raise TypeError(
             f"The dtypes are {found}. Give them one dtype, or mix float32 and half precision "
             "under torch.autocast."
         )
-    check_size("frames", encoder[0] * encoder[1])
-    check_size("label positions", predictor[0] * predictor[1])
+    check_size("frames", frames[0] * frames[1])
+    check_size("label positions", positions[0] * positions[1])
 
 
 def _as_integers(tile: Tensor) -> Tensor:
@@ -164,7 +169,7 @@ class Joint(Operation):
             raise ValueError(fault)
         cells: int = sum(map(operator.mul, frames, labels)) + sum(frames)
         check_size("cells", cells)
-        return problem._replace(layout=problem.layout._replace(cells=cells))
+        return replace(problem, layout=problem.layout._replace(cells=cells))
 
     def forward(
         self, library: Library, problem: Problem, inputs: Inputs, indices: Indices, state: Inputs
@@ -199,7 +204,7 @@ class Joint(Operation):
         joint, listed = _pack_joint(problem.options, layer, seed), [0, 0]
         if kept:
             hidden, logits = (
-                x if x.dtype == layer.dtype else x.view(layer.dtype) for x in map(aligned, kept[4:])
+                x if x.dtype == layer.dtype else x.view(layer.dtype) for x in kept[4:]
             )
             # If torch saw it overwritten, a retained graph could not unpack it again.
             tiles = iter([(0, count, hidden.data, logits)])

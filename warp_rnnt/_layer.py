@@ -70,17 +70,21 @@ def has_wide_products(device: torch.device, dtype: torch.dtype) -> bool:
 
 def _copy(source: Tensor, target: Tensor, fill: float, first_column: int, adds: bool) -> bytes:
     """A wrnnt_copy. A tensor's last axis is its columns, and a vector is one column."""
-    columns, target_columns = (x.shape[-1] if x.dim() > 1 else 1 for x in (source, target))
+    given, wanted = source.shape, target.shape
+    columns, target_columns = (
+        (given[-1] if len(given) > 1 else 1),
+        (wanted[-1] if len(wanted) > 1 else 1),
+    )
     return pack_copy(
         source.data_ptr(),
         target.data_ptr(),
         fill,
         DTYPES[source.dtype],
-        source.numel() // columns,
+        given.numel() // columns,
         columns,
         first_column,
         DTYPES[target.dtype],
-        target.numel() // target_columns,
+        wanted.numel() // target_columns,
         target_columns,
         adds,
     )
@@ -110,7 +114,7 @@ class Layer:
             and (is_small if dtype in _ELEMENT_BYTES else has_wide_products(weight.device, dtype))
         )
         if kept:
-            self.encoder, self.predictor, self.weight, self.bias = map(aligned, kept)
+            self.encoder, self.predictor, self.weight, self.bias = kept
             return
         # For a small product, a padded copy takes longer than BLAS's slower kernels lose.
         if self.with_ones or weight.dtype != dtype or not is_small:

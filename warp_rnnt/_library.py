@@ -27,16 +27,18 @@ _pinned: list[Tensor] = []
 
 
 def _host_memory(size: int, pinned: bool) -> int:
-    _pinned.append(torch.zeros(size, dtype=torch.uint8, device=CPU, pin_memory=pinned))
-    return _pinned[-1].data_ptr()
+    memory = torch.zeros(size, dtype=torch.uint8, device=CPU, pin_memory=pinned)
+    _pinned.append(memory)
+    return memory.data_ptr()
 
 
 class Mailbox:
     """Pinned memory in which a kernel says whether each utterance's indices are bad, so that
     nothing is copied and the GPU never waits. After those flags may come a plan for it to read."""
 
-    def __init__(self, size: int, pinned: bool) -> None:
-        self.address, self.size = _host_memory(size, pinned), size
+    def __init__(self, library: Library, size: int) -> None:
+        self.address, self.size = _host_memory(size, library.on_gpu), size
+        self.device_address = library.device_address(self.address)
         self.memory = memoryview((ctypes.c_ubyte * size).from_address(self.address)).cast("B")
         self.flags = self.memory[:0]
 
@@ -58,7 +60,7 @@ class Library:
     def __init__(self, cdll: ctypes.CDLL, device: torch.device, gpu: int = -1) -> None:
         self.device, self.on_gpu = device, device.type == "cuda"
         self.gpu: int = device.index if self.on_gpu else gpu
-        self.checks_on_host = self.on_gpu  # indices that are there
+        self.checks_on_host = False  # makes an emulated GPU treat its indices as the host's
         self.functions: dict[str, Any] = {name: cdll[f"wrnnt_{name}"] for name in _abi.FUNCTIONS}
         for name, count in _abi.FUNCTIONS.items():
             self.functions[name].argtypes = [ctypes.c_void_p] * count
@@ -66,6 +68,7 @@ class Library:
         self.status_text.restype = ctypes.c_char_p
         self.mailboxes: collections.deque[Mailbox] = collections.deque()  # the oldest first
         self.saw_logits: ctypes.c_int | None = None  # a GPU's, which outlives the call that sets it
+        self.saw_logits_address, self.lock = 0, threading.Lock()
 
     def failure(self, name: str, status: int) -> RuntimeError:
         return RuntimeError(
@@ -73,6 +76,15 @@ class Library:
             f"{self.status_text(status).decode(errors='replace')} (status {status}). An earlier "
             "kernel may be at fault; `python -m warp_rnnt doctor` checks this installation."
         )
+
+    def device_address(self, pinned: int) -> int:
+        address = ctypes.c_void_p(pinned)
+        if self.gpu >= 0:
+            gpu = ctypes.byref(ctypes.c_int(self.gpu))
+            status = self.functions["device_address"](gpu, pinned, ctypes.byref(address))
+            if status:
+                raise self.failure("device_address", status)
+        return address.value or 0
 
     def measure(self, problem: bytes) -> list[int]:
         """Bytes for the state, for the plan at its start, and for each pass's scratch."""
@@ -97,18 +109,22 @@ class Library:
             self.mailboxes.appendleft(mailbox)
             mailbox = None
         if mailbox is None or mailbox.size < size:
-            mailbox = Mailbox(max(2 * size, 1 << 16), self.on_gpu)
+            mailbox = Mailbox(self, max(2 * size, 1 << 16))
         mailbox.flags = mailbox.memory[:flag_bytes]
         mailbox.flags[:] = _UNWRITTEN * flag_bytes
         return mailbox
 
-    def logits_flag(self, capturing: bool) -> ctypes.c_int | None:
-        """What a call is to set if it finds logits in place of log-probabilities."""
+    def logits_flag(self, capturing: bool) -> tuple[ctypes.c_int | None, int]:
+        """What a call sets if it finds logits in place of log-probabilities, and its address."""
         if self.gpu < 0:
-            return ctypes.c_int(0)
-        if self.saw_logits is None and not capturing:  # a capture forbids pinning memory
-            self.saw_logits = ctypes.c_int.from_address(_host_memory(4, self.on_gpu))
-        return self.saw_logits
+            flag = ctypes.c_int(0)
+            return flag, ctypes.addressof(flag)
+        with self.lock:
+            if self.saw_logits is None and not capturing:  # a capture forbids pinning memory
+                memory = _host_memory(4, self.on_gpu)
+                self.saw_logits_address = self.device_address(memory)
+                self.saw_logits = ctypes.c_int.from_address(memory)
+        return self.saw_logits, self.saw_logits_address
 
     def logits_error(self, flag: ctypes.c_int) -> ValueError:
         if self.on_gpu:

@@ -172,15 +172,17 @@ class Options(NamedTuple):
 
 NATIVE = tuple(name for name, (_, native) in zip(Options._fields, _declared) if native)
 _DEFAULTS = tuple(Options())
-_CHECKS = {name: (i, _declared[i][0]) for i, name in enumerate(Options._fields)}
+_CHECKS = {name: (i, _declared[i][0], _DEFAULTS[i]) for i, name in enumerate(Options._fields)}
 
 
 def make_options(**given: Any) -> Options:
     """Checks each option, and then that they go together. The others keep their defaults."""
     values: List[Any] = list(_DEFAULTS)
     for name, value in given.items():
-        index, check = _CHECKS[name]
-        values[index] = check(name, value)
+        index, check, default = _CHECKS[name]
+        # Most are at their defaults, and a small batch's step is bound by Python.
+        if default is None or type(value) is not type(default) or value != default:
+            values[index] = check(name, value)
     options = Options(*values)
     if options.hat and not options.from_logits:
         raise ValueError(

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from typing import Any
+from dataclasses import replace
+from typing import Any, Sequence
 
 import torch
 from torch import Tensor
@@ -12,7 +13,15 @@ from . import _abi
 from ._library import Library, cpu_library, interruptibly
 from ._options import GATHERED
 from ._problem import FLAT_LABELS, SUMS, Indices, Layout, Problem, loss_results
-from ._tensors import CPU, aligned, current_stream, dense, readable, stream_is_capturing, to_device
+from ._tensors import (
+    CPU,
+    current_stream,
+    dense,
+    integer_fields,
+    readable,
+    stream_is_capturing,
+    to_device,
+)
 
 # Scores to read, from which a call on the CPU may take a tenth of a second.
 _LONG_CALL = 2**26
@@ -35,12 +44,12 @@ class Pass:
 
     cancel: ctypes.c_int | None = None
 
-    def __init__(self, library: Library, problem: Problem) -> None:
-        """For the steps of pruning, which need no memory."""
-        self._pack(library, problem, _abi.pack_problem(problem), 0, 0, 0, 0, 0)
-
-    def _pack(self, library: Library, problem: Problem, packed: bytes, *memory: int) -> None:
+    def __init__(
+        self, library: Library, problem: Problem, memory: Sequence[int] = (0,) * 6
+    ) -> None:
+        """`memory` is the call's addresses, from the state's on. The steps of pruning have none."""
         self.library, self.problem, gpu = library, problem, library.gpu
+        packed = problem.packed or _abi.pack_problem(problem)
         if library.on_gpu:
             self.call = _abi.pack_call(packed, current_stream(gpu), 0, gpu, 1, *memory)
             return
@@ -57,63 +66,60 @@ class Pass:
             status = function(self.call, *arguments)
         else:
             status = interruptibly(self.cancel, function, self.call, *arguments)
-        if status == _abi.BAD_INDICES:
-            raise BadIndices
         if status:
-            raise self.library.failure(name, status)
+            raise BadIndices if status == _abi.BAD_INDICES else self.library.failure(name, status)
 
 
 class Forward(Pass):
-    """`finish` is the whole pass. Scores that come in tiles go through `start` and `add` first."""
+    """`finish` is the whole pass. Scores that come in tiles go through `add` first."""
 
-    mailbox = saw_logits = None
+    mailbox = None
 
     def __init__(
         self, library: Library, problem: Problem, indices: Indices, state: Tensor | None = None
     ) -> None:
         options, device = problem.options, library.device
         capturing = library.on_gpu and stream_is_capturing()
-        packed = _abi.pack_problem(problem)
-        state_bytes, plan_bytes, scratch_bytes, _ = library.measure(packed)
+        state_bytes, plan_bytes, scratch_bytes, _ = library.measure(_abi.pack_problem(problem))
         if state is None:
             state = torch.empty(state_bytes, dtype=torch.uint8, device=device)
         self.state = state
-        self.scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=device)
+        self.scratch = scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=device)
 
         if options.blank == GATHERED:  # the labels' values mean nothing
             indices = indices._replace(labels=None)
-        on_host = library.checks_on_host and not capturing
-        for tensor in indices:
-            on_host = on_host and (tensor is None or tensor.device == CPU)
-        home = CPU if on_host else device
-        self.kept_alive = []
-        fields: list[int] = []
-        for tensor in indices:
-            if tensor is None:
-                fields += 0, 0
-            else:
-                tensor = dense(tensor)
-                if tensor.device != home:
-                    tensor = to_device(tensor, home)
-                self.kept_alive.append(tensor)
-                fields += tensor.data_ptr(), tensor.element_size()
+        on_host, fields = False, integer_fields(indices, device)
+        if fields is None:
+            on_host = library.on_gpu and not capturing
+            on_host = on_host and all(x is None or x.device == CPU for x in indices)
+            home = CPU if on_host else device
+            indices = Indices(*[x if x is None else to_device(dense(x), home) for x in indices])
+            fields = [
+                n
+                for x in indices
+                for n in ((0, 0) if x is None else (x.data_ptr(), x.element_size()))
+            ]
         self.indices: bytes | None = _abi.pack_indices(*fields)
+        self.kept_alive = indices
+        on_host = on_host or library.checks_on_host
 
-        saw_logits = faults = host_plan = 0
-        flag = library.logits_flag(capturing) if options.from_logits is None else library.saw_logits
-        if flag is not None:
-            saw_logits = ctypes.addressof(flag) if options.from_logits is None else 0
-            self.saw_logits = None if capturing else flag
+        flag, saw_logits, faults, host_plan, device_plan = library.saw_logits, 0, 0, 0, 0
+        if options.from_logits is None:
+            flag, saw_logits = library.logits_flag(capturing)
+        self.saw_logits = None if capturing else flag
         self.waits = library.gpu >= 0 and options.check and not (on_host or capturing)
         if self.waits or on_host:
             flag_bytes = 4 * problem.layout.utterances
             plan_at = flag_bytes + -flag_bytes % 16
-            self.mailbox = library.take_mailbox(flag_bytes, plan_at + on_host * (plan_bytes + 16))
-            faults = self.mailbox.address
-            host_plan = faults + plan_at if on_host else 0
+            size = plan_at + plan_bytes + 16 if on_host else flag_bytes
+            self.mailbox = mailbox = library.take_mailbox(flag_bytes, size)
+            faults = mailbox.device_address
+            if on_host:
+                host_plan, device_plan = mailbox.address + plan_at, faults + plan_at
         # Under a fake mode there is no memory, which `readable` refuses.
-        memory = state.data_ptr() or readable(state).data_ptr(), self.scratch.data_ptr()
-        self._pack(library, problem, packed, *memory, saw_logits, faults, host_plan)
+        own = state.data_ptr() or readable(state).data_ptr()
+        memory = own, scratch.data_ptr(), saw_logits, faults, host_plan, device_plan
+        Pass.__init__(self, library, problem, memory)
 
     def add(self, scores: bytes | None, results: bytes | None = None) -> None:
         """The first call also checks the indices, and makes the plan."""
@@ -156,11 +162,12 @@ class Backward(Pass):
         flag = library.saw_logits
         if flag is not None and flag.value and not (library.on_gpu and stream_is_capturing()):
             raise library.logits_error(flag)
-        packed, self.scratch = _abi.pack_problem(problem), None
+        scratch = 0
         if problem.source == SUMS:
-            self.scratch = state.new_empty(library.measure(packed)[3])
-        self.state, self.incoming = aligned(state), incoming
-        self._pack(library, problem, packed, self.state.data_ptr(), address(self.scratch), 0, 0, 0)
+            self.scratch = state.new_empty(library.measure(_abi.pack_problem(problem))[3])
+            scratch = self.scratch.data_ptr()
+        self.state, self.incoming = state, incoming
+        Pass.__init__(self, library, problem, (state.data_ptr(), scratch, 0, 0, 0, 0))
 
     def write(self, scores: bytes | None, first: int, second: int = 0, unigram: int = 0) -> None:
         """Fills the gradients at these addresses."""
@@ -191,7 +198,7 @@ def traced_state(problem: Problem, device: torch.device) -> Tensor:
                 low, high = (size_for({**sizes, axis: value}) for value in (start, start + 1))
                 return low + (high - low) * (size - start)
         *axes, vocabulary = sizes.values()
-        small = problem._replace(layout=Layout(*axes), vocabulary=vocabulary)
+        small = replace(problem, layout=Layout(*axes), vocabulary=vocabulary)
         return cpu_library().measure(_abi.pack_problem(small))[0]
 
     size = size_for({**layout._asdict(), "vocabulary": problem.vocabulary})

@@ -5,6 +5,7 @@ csrc/abi/warp_rnnt.h explains the constants and the fields of the layout.
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Sequence
 
 import torch
@@ -50,7 +51,8 @@ class Layout(NamedTuple):
         return self.utterances * self.frames * (self.band or self.positions)
 
 
-class Problem(NamedTuple):
+@dataclass
+class Problem:
     """A call without its tensors. Under torch.compile the sizes may be symbols."""
 
     options: Options
@@ -61,6 +63,7 @@ class Problem(NamedTuple):
     for_gradient: bool
     has_windows: bool = False
     negligible: float = 0.0  # the share of each step's occupancy whose gradient may be left out
+    packed: bytes = field(default=b"", init=False)  # as a wrnnt_problem, once a pass has needed it
 
     def blanks(self) -> list[int]:
         """Their columns, the ordinary blank's first."""

@@ -190,7 +190,7 @@ class Prune(Operation):
     ) -> Sequence[Tensor | None]:
         layout = problem.layout
         gradient = incoming.new_empty((layout.utterances, layout.positions, incoming.shape[3]))
-        arrays = dense(state[0]), aligned(incoming), gradient
+        arrays = state[0], aligned(incoming), gradient
         Pass(library, problem).run("prune_gradient", *map(address, arrays))
         return (gradient,)
 

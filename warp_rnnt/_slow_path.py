@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+from dataclasses import replace
 from typing import Any, Iterator, NamedTuple, Sequence
 
 import torch
@@ -87,8 +88,8 @@ def _short_problem(problem: Problem) -> Problem:
         from_logits=False if problem.source == SUMS else problem.options.from_logits,
         clamp=0.0,
     )
-    return problem._replace(
-        options=options, source=ROWS, dtype=torch.float64, vocabulary=columns.stop
+    return replace(
+        problem, options=options, source=ROWS, dtype=torch.float64, vocabulary=columns.stop
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -115,6 +115,19 @@ def aligned(tensor: Tensor) -> Tensor:
     """Dense, and at a multiple of 16 bytes, as a fresh tensor is."""
     tensor = dense(tensor)
     return tensor.clone() if tensor.data_ptr() % 16 else tensor
+
+
+def integer_fields(tensors: Sequence[Tensor | None], device: torch.device) -> list[int] | None:
+    """The address and the element size of each, if all can be read in place on `device`."""
+    fields: list[int] = []
+    for x in tensors:
+        if x is None:
+            fields += 0, 0
+        elif x.device == device and readable(x) is x and x.is_contiguous():
+            fields += x.data_ptr(), x.element_size()
+        else:
+            return None
+    return fields
 
 
 def float64_device(device: torch.device) -> torch.device:

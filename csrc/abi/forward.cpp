@@ -48,16 +48,17 @@ int make_plan(Cpu cpu, const wrnnt_call& call, const wrnnt_indices& indices) {
 // Indices on the host are checked there, so that the caller need not wait for the GPU.
 int make_plan(Gpu gpu, const wrnnt_call& call, const wrnnt_indices& indices) {
   if (!call.host_plan) return fill_plan(gpu, call, indices);
-  const wrnnt_call on_host = {
-      call.problem, {nullptr, nullptr, -1, 1}, call.host_plan, nullptr, nullptr, nullptr, nullptr};
+  wrnnt_call on_host = {};
+  on_host.problem = call.problem;
+  on_host.device = {nullptr, nullptr, -1, 1};
+  on_host.state = call.host_plan;
   WRNNT_TRY(make_plan(Cpu{on_host.device}, on_host, indices));
-  void* source = nullptr;
-  WRNNT_TRY(device_address(gpu.device, call.host_plan, &source));
   Arrays state(call.state);
   const Plan plan = plan_in(call.problem, state);
   using Words = Packet<int>;
-  WRNNT_TRY(run(gpu, divide_up(state.bytes(), sizeof(Words)), 1,
-                CopyPlan{static_cast<const Words*>(source), static_cast<Words*>(call.state)}));
+  WRNNT_TRY(
+      run(gpu, divide_up(state.bytes(), sizeof(Words)), 1,
+          CopyPlan{static_cast<const Words*>(call.device_plan), static_cast<Words*>(call.state)}));
   return report_faults(gpu, plan, call.faults);
 }
 
@@ -116,29 +117,21 @@ int sum_paths(Device device, const Batch<Real>& batch, const wrnnt_results& resu
   return write_occupancies(device, batch, {}, results.px, results.py);
 }
 
-// Turns a host address into the one that the call's device uses for the same memory.
-int reach(const wrnnt_device& device, int*& flags) {
-  if (!flags || device.gpu < 0) return WRNNT_OK;
-  void* address = nullptr;
-  WRNNT_TRY(device_address(device, flags, &address));
-  flags = static_cast<int*>(address);
-  return WRNNT_OK;
-}
-
 }  // namespace
 
-int wrnnt_forward(const wrnnt_call* given, const wrnnt_indices* indices, const void* scores,
+int wrnnt_forward(const wrnnt_call* call, const wrnnt_indices* indices, const void* scores,
                   const wrnnt_results* results) {
-  wrnnt_call call = *given;
-  if (indices) WRNNT_TRY(reach(call.device, call.faults));
-  if (scores) WRNNT_TRY(reach(call.device, call.saw_logits));
-  return with_dtype(&call, [&](auto device, auto stored) -> int {
+  return with_dtype(call, [&](auto device, auto stored) -> int {
     using Stored = decltype(stored);
-    const auto batch = batch_of<RealOf<Stored>>(call, Pass::kForward);
-    if (indices) WRNNT_TRY(make_plan(device, call, *indices));
+    const auto batch = batch_of<RealOf<Stored>>(*call, Pass::kForward);
+    if (indices) WRNNT_TRY(make_plan(device, *call, *indices));
     if (scores) WRNNT_TRY(weigh_arcs<Stored>(device, batch, scores));
     return results ? sum_paths(device, batch, *results) : WRNNT_OK;
   });
+}
+
+int wrnnt_device_address(const int* gpu, void* pinned, void** address) {
+  return device_address({nullptr, nullptr, *gpu, 1}, pinned, address);
 }
 
 int wrnnt_locate(const wrnnt_call* call, const wrnnt_rows* rows, int* places) {

@@ -134,14 +134,14 @@ typedef struct wrnnt_call {
   wrnnt_device device;
   void* state;    // 16-byte aligned
   void* scratch;  // likewise: the forward or the backward one
-  // The rest is for the forward pass. It is host memory, pinned for a GPU, and each may be null.
+  // The rest is for the forward pass, and each may be null. On a GPU they are in pinned memory.
   int* saw_logits;  // set to 1 if LOG_PROBS meets that error, which makes the utterance's cost NaN
-  // GPU: whether each utterance's indices are bad. Each is written once, so the host may watch
-  // them.
+  // GPU: whether each utterance's indices are bad. Each is written once, so a host may watch them.
   int* faults;
   // GPU: room for the plan, if the indices are on the host. It is in use until `faults` are
-  // written.
+  // written. This is the one address of these that is the host's.
   void* host_plan;
+  const void* device_plan;  // the same memory
 } wrnnt_call;
 
 typedef struct wrnnt_integers {
@@ -298,6 +298,9 @@ WRNNT_API int wrnnt_forward(const wrnnt_call* call, const wrnnt_indices* indices
 // Given arcs get the gradient of the paths' log-weight, which is minus that of the cost.
 WRNNT_API int wrnnt_backward(const wrnnt_call* call, const void* scores,
                              const wrnnt_gradients* gradients);
+
+// The address at which a GPU reaches pinned host memory, which may not be the host's.
+WRNNT_API int wrnnt_device_address(const int* gpu, void* pinned, void** address);
 
 // For the slow path, on the CPU only. Fills (5, count) `places` with each listed cell's utterance;
 // its frame and its position, counted through the padded batch; the index of its label, or -1; and

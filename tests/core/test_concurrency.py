@@ -167,7 +167,7 @@ def test_a_side_stream(device):
 
 @on("gpu")
 def test_a_bad_label_is_found_behind_queued_work(device):
-    good = random_batch(SIZES, 6).to(device)
+    good = random_batch(SIZES, 6, from_logits=False).to(device)
     bad = good._replace(labels=good.labels + 6)
     for batch in good, bad, good:
         torch.cuda._sleep(20_000_000)

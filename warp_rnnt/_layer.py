@@ -20,6 +20,7 @@ _MULTIPLE = 8
 _ONES = 16
 # A GPU needs large tiles to hide its launches; a CPU does better with tiles near its cache.
 _CPU_BUDGET, _GPU_BUDGET = 16 << 20, 384 << 20
+_SPARE_BYTES = 8 << 20  # of a tile: a GPU gets through them in the time of a launch or two
 _SMALL_PRODUCT = 2**33  # multiplications
 _ELEMENT_BYTES = {torch.float32: 4, torch.float64: 8}
 _PARTS, _LEAST_PART_ROWS = 16, 32
@@ -156,12 +157,14 @@ class Layer:
         """cuBLAS takes 0.3 ms to choose a kernel for each new shape, so tiles come in few sizes."""
         if not self.gpu:
             return rows
-        # Where the GPU waits for the host anyway, more spare rows cost nothing.
-        is_small = rows * self.weight.numel() <= _SMALL_PRODUCT >> 4 * (
-            self.dtype in _ELEMENT_BYTES
+        # Sixteen to an octave, or fewer where that would save only microseconds.
+        octave, row_bytes = (
+            1 << rows.bit_length() - 1,
+            sum(self.weight.shape) * self.weight.element_size(),
         )
-        octave = 1 << rows.bit_length() - 1
-        return min(_rounded_up(rows, max(octave // (4 if is_small else 16), 1)), self.most_rows)
+        free_rows = 1 << (_SPARE_BYTES // row_bytes).bit_length() >> 1
+        step = min(octave, max(octave // 16, free_rows, 1))
+        return min(_rounded_up(rows, step), self.most_rows)
 
     def tiles(self, count: int, with_ones: bool) -> Iterator[tuple[int, int, Tensor, Tensor]]:
         """Each tile's first cell and count of cells, and room for its hidden units and logits."""

@@ -132,7 +132,7 @@ def test_hooks_see_the_tile(device):
     with torch.autograd.graph.saved_tensors_hooks(pack, torch.clone):
         results = step(problem, device, torch.bfloat16)
     cells = problem.logits().numel() // 24
-    assert any(shape[1:] == (24,) and cells <= shape[0] <= 1.25 * cells for shape in shapes)
+    assert any(shape[1:] == (24,) and cells <= shape[0] <= 2 * cells for shape in shapes)
     for actual, wanted in zip(results, expected):
         assert_same_bits(actual, wanted)
 

@@ -26,7 +26,7 @@ FUNCTIONS = {
     "forward": 4,
     "backward": 3,
     "device_address": 3,
-    "locate": 3,
+    "locate": 4,
     "select_reachable": 2,
     "select_occupied": 2,
     "list_selected": 3,

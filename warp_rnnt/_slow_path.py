@@ -12,6 +12,7 @@ pass it gives their gradient, and autograd carries that back to the inputs.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
 from dataclasses import replace
 from typing import Any, Iterator, NamedTuple, Sequence
@@ -102,10 +103,13 @@ def _short_labels(problem: Problem, labels: Tensor) -> Tensor:
     return short
 
 
-def _selected(call: Pass, selection: str) -> Tensor:
-    marks = torch.zeros(call.problem.layout.rows(), dtype=torch.int32, device=CPU)
-    call.run(selection, marks.data_ptr())
-    return torch.nonzero(marks, as_tuple=True)[0].int()
+def _selected(call: Pass, selection: str, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Some cells' indices, and on `device` a row of a _Tile's fields for each."""
+    cells = torch.empty(call.problem.layout.rows(), dtype=torch.int32, device=CPU)
+    places, count = cells.new_empty(len(cells), len(_Tile._fields)), ctypes.c_int()
+    call.run(selection, cells.data_ptr())
+    call.run("locate", cells.data_ptr(), places.data_ptr(), ctypes.byref(count))
+    return cells[: count.value], places[: count.value].to(device)
 
 
 def _listed(short: Tensor, cells: Tensor) -> bytes:
@@ -155,30 +159,25 @@ class _ShortRows(Passes):
         return [traced_state(_short_problem(problem), CPU), labels]
 
     def _tiles(
-        self, call: Pass, problem: Problem, inputs: Inputs, labels: Tensor, cells: Tensor
-    ) -> Iterator[tuple[Tensor, _Tile, list[Any]]]:
-        """Some of `cells` at a time, with where they lie and what they read."""
+        self, problem: Problem, inputs: Inputs, labels: Tensor, places: Tensor
+    ) -> Iterator[tuple[slice, _Tile, list[Any]]]:
+        """Some of the cells at a time, with where they lie and what they read."""
         device, budget = inputs[0].device, problem.options.memory_budget
-        places = torch.empty(6, len(cells), dtype=torch.int32, device=CPU)
-        places[0] = cells
-        call.run(
-            "locate", pack_rows(0, cells.data_ptr(), 0, 0, len(cells), 0, 0), places[1].data_ptr()
-        )
-        places = places.to(device).long()
-        places[4] = torch.cat([labels, labels.new_full((1,), -1)]).to(device)[places[4]]
+        columns = torch.cat([labels, labels.new_full((1,), -1)]).to(device)
         elements = _CPU_ELEMENTS if device == CPU else _DEVICE_ELEMENTS
         elements = min(elements, budget // (4 * _COPIES)) if budget else elements
         step = max(elements // max(problem.vocabulary, inputs[0].shape[-1], 16), 1)
         inputs = [x if x is None else readable(x.detach()) for x in inputs]
         real = real_dtype(problem.dtype)
-        for first in range(0, len(cells), step):
-            tile = _Tile(*places[:, first : first + step])
+        for first in range(0, len(places), step):
+            tile = _Tile(*places[first : first + step].long().t().contiguous())
+            tile = tile._replace(label=columns[tile.label])
             parts = [
                 x if x is None else x.contiguous() if rows is None else _read_rows(x, rows)
                 for x, rows in zip(inputs, self.sources(tile))
             ]
             parts = [x.to(real) if x is not None and x.is_floating_point() else x for x in parts]
-            yield cells[first : first + step], tile, parts
+            yield slice(first, first + step), tile, parts
 
     def forward(
         self, library: Library, problem: Problem, inputs: Inputs, indices: Indices, state: Inputs
@@ -194,9 +193,9 @@ class _ShortRows(Passes):
         indices = indices._replace(labels=_short_labels(problem, labels))
         forward = Forward(library, _short_problem(problem), indices, lattice)
         forward.add(None)
-        cells = _selected(forward, "select_reachable")
+        cells, places = _selected(forward, "select_reachable", device)
         with _plain_torch(device, with_autograd=False):
-            tiles = self._tiles(forward, problem, inputs, labels, cells)
+            tiles = self._tiles(problem, inputs, labels, places)
             pieces = [self.short_rows(problem, parts, tile, None) for _, tile, parts in tiles]
         short = torch.cat(pieces).cpu() if pieces else None
         del pieces
@@ -215,16 +214,18 @@ class _ShortRows(Passes):
         needed: Sequence[bool],
     ) -> Sequence[Tensor | None]:
         backward = Backward(library, _short_problem(problem), state[0], incoming.cpu().double())
-        occupied, clamp = _selected(backward, "select_occupied"), problem.options.clamp
+        cells, places = _selected(backward, "select_occupied", incoming.device)
+        clamp = problem.options.clamp
         with _plain_torch(incoming.device, with_autograd=True):
             totals = {i: self.new_total(inputs[i]) for i, wanted in enumerate(needed) if wanted}
-            for cells, tile, parts in self._tiles(backward, problem, inputs, state[1], occupied):
+            for some, tile, parts in self._tiles(problem, inputs, state[1], places):
                 limit = clamp * incoming.detach().abs()[tile.utterance, None] if clamp else None
                 leaves = [parts[i].requires_grad_() for i in totals]
                 short = self.short_rows(problem, parts, tile, limit)
                 rows = short.detach().to(CPU, copy=True).contiguous()
-                backward.write(_listed(rows, cells), rows.data_ptr())  # their gradient, in place
-                found = torch.autograd.grad(short, leaves, rows.to(short.device), allow_unused=True)
+                backward.write(_listed(rows, cells[some]), rows.data_ptr())  # in place
+                rows = rows.to(short.device)
+                found = torch.autograd.grad(short, leaves, rows, allow_unused=True)
                 spoiled = torch.isnan(rows[:, :1])
                 for (i, total), gradient in zip(totals.items(), found):
                     source = self.sources(tile)[i]

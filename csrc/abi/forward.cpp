@@ -134,21 +134,25 @@ int wrnnt_device_address(const int* gpu, void* pinned, void** address) {
   return device_address({nullptr, nullptr, *gpu, 1}, pinned, address);
 }
 
-int wrnnt_locate(const wrnnt_call* call, const wrnnt_rows* rows, int* places) {
+int wrnnt_locate(const wrnnt_call* call, int* selected, int* places, int* count) {
   const Plan plan = plan_of(*call);
-  const Offset count = rows->count;
-  return run(Cpu{call->device}, count, 10, [&](Offset row, OneThread) {
-    const Cell cell = locate(plan, *rows, int(row));
+  const bool padded = !has_flat_labels(plan);
+  int found = 0;
+  for (int index = 0; index < plan.cells; ++index) {
+    if (!selected[index]) continue;
+    const Cell cell = locate(plan, index);
     const Offset n = cell.utterance;
     const Utterance& utterance = plan.utterances[n];
     const int frame = cell.live ? utterance.begin_frame + cell.frame : 0;
     const int position = cell.live ? utterance.begin_position + cell.position : 0;
     const bool has_label = cell.live && label_at(plan, utterance, cell.position) != kNoLabel;
-    const bool padded = !has_flat_labels(plan);
-    places[row] = int(n);
-    places[count + row] = padded ? int(n * plan.layout.frames + frame) : 0;
-    places[2 * count + row] = padded ? int(n * plan.layout.positions + position) : 0;
-    places[3 * count + row] = has_label ? utterance.first_label + cell.position : -1;
-    places[4 * count + row] = utterance.first_live_cell + frame * (utterance.labels + 1) + position;
-  });
+    *places++ = selected[found++] = index;
+    *places++ = int(n);
+    *places++ = padded ? int(n * plan.layout.frames + frame) : 0;
+    *places++ = padded ? int(n * plan.layout.positions + position) : 0;
+    *places++ = has_label ? utterance.first_label + cell.position : -1;
+    *places++ = utterance.first_live_cell + frame * (utterance.labels + 1) + position;
+  }
+  *count = found;
+  return WRNNT_OK;
 }

@@ -302,10 +302,11 @@ WRNNT_API int wrnnt_backward(const wrnnt_call* call, const void* scores,
 // The address at which a GPU reaches pinned host memory, which may not be the host's.
 WRNNT_API int wrnnt_device_address(const int* gpu, void* pinned, void** address);
 
-// For the slow path, on the CPU only. Fills (5, count) `places` with each listed cell's utterance;
-// its frame and its position, counted through the padded batch; the index of its label, or -1; and
-// its index in the COMPACT layout.
-WRNNT_API int wrnnt_locate(const wrnnt_call* call, const wrnnt_rows* rows, int* places);
+// For the slow path, on the CPU only. Moves the indices of the selected cells to the front of
+// `selected`, and counts them. Each gets a row of 6 `places`: its index; its utterance; its frame
+// and its position, counted through the padded batch; the index of its label, or -1; and its index
+// in the COMPACT layout.
+WRNNT_API int wrnnt_locate(const wrnnt_call* call, int* selected, int* places, int* count);
 
 // ---- The fused joint. Selections write 0 or 1 for each cell. ----
 

@@ -86,7 +86,7 @@ def test_every_struct_and_function_has_a_mirror():
         ("double sigma;", "long long sigma;", "sigma"),
         ("int lm_dtype;", "int lm_dtype, in_padding;", "in_padding"),
         ("WRNNT_FLOAT16, WRNNT_BFLOAT16", "WRNNT_BFLOAT16, WRNNT_FLOAT16", "FLOAT16"),
-        ("int* places)", "int* places, int* count)", "wrnnt_locate"),
+        ("int* count)", "int* count, int* more)", "wrnnt_locate"),
     ],
     ids=["moved", "retyped", "hidden", "renumbered", "argument"],
 )

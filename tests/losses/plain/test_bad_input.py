@@ -41,7 +41,7 @@ def test_a_bad_value_in_compact_input_is_reported(device, field, value):
     # A length that is merely too long cannot be pinned on one utterance here.
     names_it = field == "labels" or value <= 0
     with pytest.raises(ValueError, match=r"[Uu]tterance 1\b" if names_it else "length"):
-        warp_rnnt.rnnt_loss(*batch, compact=True)
+        warp_rnnt.rnnt_loss(*batch, compact=True, from_logits=True)
 
 
 @both_inputs
@@ -97,7 +97,7 @@ def test_unchecked_lengths_whose_product_overflows(device, compact):
 def test_the_check_also_runs_without_a_gradient(device):
     batch = spoil(random_batch(SIZES, 6), "labels", 6).to(device)
     with torch.no_grad(), pytest.raises(ValueError, match=r"[Uu]tterance 1\b"):
-        warp_rnnt.rnnt_loss(*batch)
+        warp_rnnt.rnnt_loss(*batch, from_logits=True)
 
 
 def test_a_missing_label_position_is_explained(device):

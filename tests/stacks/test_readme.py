@@ -23,7 +23,7 @@ def test_the_readme_works_as_written(environment, tmp_path):
 
     readme = (checkout / "README.md").read_text(encoding="utf-8")
     printed = ""
-    for language, code in re.findall(r"(?ms)^```(sh|python)\n(.*?)^```", readme):
+    for language, code in re.findall(r"(?ms)(?<!-->\n)^```(sh|python)\n(.*?)^```", readme):
         if "-s tests" not in code:  # which would run this test again
             command = ["bash", "-ec"] if language == "sh" else [environment.python, "-c"]
             done = subprocess.run(

@@ -64,6 +64,7 @@ struct OneThread {
   }
 
   void barrier() const {}
+  void send_for(const void*) const {}
   bool any(bool vote) const { return vote; }
 };
 

@@ -68,14 +68,23 @@ WRNNT_INLINE WeightPair<Real> beta_terms(Arcs<Real> arcs, Arcs<Real> beyond) {
                 times(arcs.label, normalized(beyond.label)));
 }
 
-// The group has `lane`, `size` and `barrier()`. Both sweeps return whether this thread met an
-// overflow.
+// The group has `lane`, `size`, `barrier()` and `send_for(address)`. Both sweeps return whether
+// this thread met an overflow.
 template <typename Real, typename Group>
 struct JumpSweep {
   enum { kRun = 20 / sizeof(Real) };  // jumps whose loads are in flight together
   const Batch<Real>& batch;
   const Lattice lattice;
   const Group group;
+
+  // A step would otherwise wait for the first read of a slot's weights, which no cache holds.
+  WRNNT_INLINE void send_for_weights(int slot) const {
+    group.send_for(&batch.arcs[slot]);
+    WRNNT_UNROLL
+    for (int jump = 0; jump < kRun; ++jump) {
+      group.send_for(&jump_weight(batch, lesser(jump, batch.jump_count - 1), slot));
+    }
+  }
 
   // The weight of the paths that land on `frame` from earlier frames of a cell's column: by a
   // blank in that column, and by a label in the next.
@@ -111,6 +120,7 @@ struct JumpSweep {
       for (int u = columns.first + group.lane; u < columns.end; u += group.size) {
         const JumpCell cell = {lattice, step - u, u, row};
         const int slot = cell.slot();
+        send_for_weights(cell.slot(1));
         const Weight<Real> by_label = u > 0       ? batch.alpha[slot]
                                       : step == 0 ? unit<Real>()
                                                   : absent<Real>();
@@ -142,6 +152,7 @@ struct JumpSweep {
       const Columns columns = columns_at(lattice, step);
       for (int u = columns.first + group.lane; u < columns.end; u += group.size) {
         const JumpCell cell = {lattice, step - u, u, row};
+        send_for_weights(cell.slot(-1));
         const Arcs<Real> arcs = batch.arcs[cell.slot()];
         Arcs<Real> beyond = no_arcs<Real>();
         for (int first = 0; first < batch.jump_count; first += kRun) {

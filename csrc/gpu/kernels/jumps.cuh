@@ -3,6 +3,7 @@
 #pragma once
 
 #include "gpu/kernels/arguments.h"
+#include "gpu/kernels/warp.cuh"
 
 namespace wrnnt {
 
@@ -17,6 +18,7 @@ struct Block {
   int size;
 
   WRNNT_INLINE void barrier() const { __syncthreads(); }
+  WRNNT_INLINE void send_for(const void* address) const { prefetch(address); }
   WRNNT_INLINE bool any(bool vote) const { return __syncthreads_or(vote); }
 };
 

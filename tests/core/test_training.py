@@ -149,6 +149,7 @@ def test_distributed_data_parallel_averages_two_ranks(tmp_path, monkeypatch):
         assert_gradient(torch.load(tmp_path / f"{rank}.pt"), expected)
 
 
+@on("cpu", "gpu")  # the slow path would read them, a tile at a time
 @pytest.mark.large
 @pytest.mark.parametrize("from_logits", [True, False])
 def test_running_out_of_memory_leaves_the_process_usable(device, from_logits):

@@ -154,7 +154,8 @@ def _capture(entrant: Entrant, case: Case, inputs: Any) -> Step:
     with torch.cuda.graph(graph, stream=stream):
         result = step()
 
-    def replay() -> Result:
+    # A graph does not own its inputs. Freed, they would be overwritten, and time something else.
+    def replay(_owner_of_inputs: Step = step) -> Result:
         graph.replay()
         return result
 

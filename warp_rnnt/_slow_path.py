@@ -103,10 +103,19 @@ def _short_labels(problem: Problem, labels: Tensor) -> Tensor:
     return short
 
 
+def _host_buffer(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """For what goes to or from `device`. torch reuses pinned memory, and copies it faster."""
+    return torch.empty(shape, dtype=dtype, device=CPU, pin_memory=device.type == "cuda")
+
+
+def _on_host(short: Tensor) -> Tensor:
+    return _host_buffer(short.shape, short.dtype, short.device).copy_(short.detach())
+
+
 def _selected(call: Pass, selection: str, device: torch.device) -> tuple[Tensor, Tensor]:
     """Some cells' indices, and on `device` a row of a _Tile's fields for each."""
-    cells = torch.empty(call.problem.layout.rows(), dtype=torch.int32, device=CPU)
-    places, count = cells.new_empty(len(cells), len(_Tile._fields)), ctypes.c_int()
+    cells, count = _host_buffer([call.problem.layout.rows()], torch.int32, device), ctypes.c_int()
+    places = _host_buffer([len(cells), len(_Tile._fields)], torch.int32, device)
     call.run(selection, cells.data_ptr())
     call.run("locate", cells.data_ptr(), places.data_ptr(), ctypes.byref(count))
     return cells[: count.value], places[: count.value].to(device)
@@ -197,7 +206,7 @@ class _ShortRows(Passes):
         with _plain_torch(device, with_autograd=False):
             tiles = self._tiles(problem, inputs, labels, places)
             pieces = [self.short_rows(problem, parts, tile, None) for _, tile, parts in tiles]
-        short = torch.cat(pieces).cpu() if pieces else None
+        short = _on_host(torch.cat(pieces)) if pieces else None
         del pieces
         results = forward.finish(None if short is None else _listed(short, cells), problem.dtype)
         real = real_dtype(problem.dtype)
@@ -222,7 +231,7 @@ class _ShortRows(Passes):
                 limit = clamp * incoming.detach().abs()[tile.utterance, None] if clamp else None
                 leaves = [parts[i].requires_grad_() for i in totals]
                 short = self.short_rows(problem, parts, tile, limit)
-                rows = short.detach().to(CPU, copy=True).contiguous()
+                rows = _on_host(short)
                 backward.write(_listed(rows, cells[some]), rows.data_ptr())  # in place
                 rows = rows.to(short.device)
                 found = torch.autograd.grad(short, leaves, rows, allow_unused=True)

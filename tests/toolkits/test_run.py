@@ -7,9 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import warp_rnnt
 
+HAS_FUSE = hasattr(torch, "compiler")
 pytestmark = pytest.mark.slow
 posix = pytest.mark.skipif(os.name != "posix", reason="needs signals and a shell")
 
@@ -69,6 +71,13 @@ def test_the_users_own_modules_load_as_before(tmp_path):
     program = "import model, sitecustomize; print(model.Transducer, sitecustomize.owner)"
     done = run(sys.executable, "-c", program, folder=tmp_path)
     assert (done.stdout.split(), done.stderr) == (["7", "user"], "")
+
+
+def test_a_transducer_that_cannot_be_fused_is_reported(tmp_path):
+    (tmp_path / "model.py").write_text("import torch\nclass Transducer(torch.nn.Module): ...")
+    done = run(sys.executable, "-c", "import model; model.Transducer()", folder=tmp_path)
+    assert done.returncode == 0
+    assert ("is not fused" if HAS_FUSE else "needs torch 2.1") in done.stderr
 
 
 def test_an_absent_toolkit_is_still_absent():

@@ -65,6 +65,8 @@ def _fuse_when_built(toolkit: str, name: str) -> Callable[[ModuleType], None]:
             elif importlib.import_module(f"warp_rnnt._fuse.{toolkit}").knows(model):
                 importlib.import_module("warp_rnnt").fuse(model)
                 _say(f"called fuse on {type(model).__name__}")
+            else:
+                _say(f"this {type(model).__name__} has no joint that fuse knows, and is not fused")
 
         stock.__init__ = build_and_fuse
 

@@ -14,6 +14,8 @@ def rebind(library: ModuleType, ours: Mapping[str, object]) -> None:
     """
     theirs = {name: getattr(library, name) for name in ours if hasattr(library, name)}
     vars(library).update(ours)
+    if all(theirs[name] is ours[name] for name in theirs):
+        return
     for module in list(sys.modules.values()):
         if issubclass(type(module), ModuleType):
             names = object.__getattribute__(module, "__dict__")  # vars() would load a lazy module

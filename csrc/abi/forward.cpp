@@ -136,23 +136,25 @@ int wrnnt_device_address(const int* gpu, void* pinned, void** address) {
 
 int wrnnt_locate(const wrnnt_call* call, int* selected, int* places, int* count) {
   const Plan plan = plan_of(*call);
-  const bool padded = !has_flat_labels(plan);
   int found = 0;
   for (int index = 0; index < plan.cells; ++index) {
-    if (!selected[index]) continue;
-    const Cell cell = locate(plan, index);
+    if (selected[index]) selected[found++] = index;
+  }
+  *count = found;
+  return run(Cpu{call->device}, found, 5, [&](Offset row, OneThread) {
+    const Cell cell = locate(plan, selected[row]);
     const Offset n = cell.utterance;
     const Utterance& utterance = plan.utterances[n];
     const int frame = cell.live ? utterance.begin_frame + cell.frame : 0;
     const int position = cell.live ? utterance.begin_position + cell.position : 0;
     const bool has_label = cell.live && label_at(plan, utterance, cell.position) != kNoLabel;
-    *places++ = selected[found++] = index;
-    *places++ = int(n);
-    *places++ = padded ? int(n * plan.layout.frames + frame) : 0;
-    *places++ = padded ? int(n * plan.layout.positions + position) : 0;
-    *places++ = has_label ? utterance.first_label + cell.position : -1;
-    *places++ = utterance.first_live_cell + frame * (utterance.labels + 1) + position;
-  }
-  *count = found;
-  return WRNNT_OK;
+    const bool padded = !has_flat_labels(plan);
+    int* place = places + 6 * row;
+    place[0] = cell.index;
+    place[1] = int(n);
+    place[2] = padded ? int(n * plan.layout.frames + frame) : 0;
+    place[3] = padded ? int(n * plan.layout.positions + position) : 0;
+    place[4] = has_label ? utterance.first_label + cell.position : -1;
+    place[5] = utterance.first_live_cell + frame * (utterance.labels + 1) + position;
+  });
 }

@@ -29,8 +29,8 @@ def install(machine, folder, *options):
 
 @pytest.fixture
 def few(bare, wheels):
-    """A folder with cu121 alone, in the home of a machine that cu130 would suit better."""
-    bare.nvidia(13000, 90)
+    """A folder with cu121 alone, in the home of a machine that cu124 would suit better."""
+    bare.nvidia(12040, 90)
     bare.env.update(HOME=str(bare.root), USERPROFILE=str(bare.root))
     (wheel,) = wheels.glob("*cu121*")
     bare.write("page.html", f'<a href="few/{wheel.name}">a wheel</a>')
@@ -81,7 +81,7 @@ def test_install_fails_if_what_it_installed_is_unusable(bare, installer):
 def test_install_takes_the_best_that_a_folder_has(bare, installer, few, spelling):
     done = bare.warp_rnnt("install", "--no-index", spelling.format(uri=few.as_uri()))
     assert bare.distributions() == ["cu121"], done.stderr
-    assert "\ncu130: " in done.stdout
+    assert "\ncu124: " in done.stdout
 
 
 @only_pip
@@ -132,7 +132,6 @@ def test_a_folder_and_an_index_together(bare, installer, few, wheels, serve):
 
 
 def test_a_folder_replaces_the_recorded_index(bare, installer, few, wheels, serve):
-    bare.nvidia(12040, 90)
     url, asked = serve(wheels.iterdir())
     bare.record_index(url)
     assert bare.warp_rnnt("install", "-f", few).returncode == 0

@@ -52,10 +52,14 @@ def main(argv: list[str] | None = None) -> int:
 
 def _run(argv: list[str] | None) -> int:
     parser = _parser()
-    words = [word for word in (sys.argv[1:] if argv is None else argv) if word != "--"]
+    words = sys.argv[1:] if argv is None else argv
+    # What follows "install --" is for the installer, but we too must see its sources.
+    words = [word for word in words if word != "--"] if "install" in words[:1] else words
     options, extra = parser.parse_known_args(words)
     if options.command == "install":
         return _install(options, extra)
+    if options.command == "run":
+        parser.error("run must be the first word")
     if extra:
         parser.error(f"unrecognized arguments: {' '.join(extra)}")
     if options.command == "select":
@@ -103,6 +107,8 @@ def _parser() -> argparse.ArgumentParser:
 
     command = add("doctor", "check the installation by computing a loss on every device")
     command.add_argument("--json", action="store_true", help="print JSON")
+    # Only for --help: __main__.py hands this command's words to warp_rnnt._run unparsed.
+    add("run", "run a toolkit's training command with our losses and the fused joint")
     return parser
 
 

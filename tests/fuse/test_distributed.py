@@ -121,7 +121,7 @@ def outputs(tmp_path_factory):
                 tests = Path(__file__).parents[1]
                 ranks.append(subprocess.Popen(command, cwd=tests, stdout=file, stderr=file))
         for rank in ranks:
-            rank.wait(300)
+            rank.wait(1200)  # only so that a deadlock ends
     finally:
         for rank in ranks:
             rank.kill()

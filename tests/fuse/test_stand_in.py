@@ -143,7 +143,14 @@ def masked(m, x):
     return logits
 
 
+def hat_of_two_widths(m, x):
+    blank = F.logsigmoid(F.linear(m.down(x).tanh(), m.up.weight[:1]))
+    rest = torch.log(torch.clamp(1 - torch.exp(blank), min=1e-6))
+    return torch.cat((blank, rest + plain(m, x).log_softmax(-1)), dim=-1)
+
+
 NOT_FUSED = {
+    "`cat`": hat_of_two_widths,
     "`hardtanh`": lambda m, x: m.head(F.hardtanh(x)),
     "`gelu`": lambda m, x: m.head(F.gelu(x, approximate="tanh")),
     "`leaky_relu`": lambda m, x: m.head(F.leaky_relu(x, 0.2)),

@@ -251,6 +251,7 @@ def _join_branches(parts: Any, dim: int = 0) -> Formula | None:
         and labels.blank.bias is blank.bias
         and labels.blank.has_the_same_hidden_units(blank)
         and labels.cells == blank.cells
+        and labels.encoder.shape == blank.encoder.shape
         and labels.dropout == blank.dropout
         and (labels.mask is None or labels.mask is not blank.mask)
     ):

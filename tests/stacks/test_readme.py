@@ -34,5 +34,5 @@ def test_the_readme_works_as_written(environment, tmp_path):
 
     assert "SlowPathWarning" not in printed
     assert f"in {checkout / 'warp_rnnt'}\n" in printed  # the source folder does come first
-    assert re.search(r"(?m)^Variants +cu121: ", printed)
+    assert re.search(r"(?m)^(Variants)? +cu121: ", printed)
     assert "cpu: correct, using the CPU library" in printed

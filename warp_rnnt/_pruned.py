@@ -192,7 +192,8 @@ def arcs_results(
 ) -> list[Tensor]:
     indices = region_indices(None, boundary)
     arcs_layout(("px", "py"), px, py, indices.boundary)
-    dtype = torch.promote_types(px.dtype, py.dtype)
-    dtype = dtype if px.dtype == py.dtype else real_dtype(dtype)
+    dtype = px.dtype
+    if dtype != py.dtype:
+        dtype = torch.promote_types(real_dtype(dtype), real_dtype(py.dtype))
     options = Options(from_logits=False, topology=arcs_topology(px, py), occupancies=occupancies)
     return run(GIVEN_ARCS, (px.to(dtype), py.to(dtype)), indices, options)

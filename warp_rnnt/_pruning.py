@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from typing import Sequence
 
@@ -20,7 +19,7 @@ from ._passes import BadIndices, Pass, address
 from ._problem import REGIONS, ROWS, Indices, Inputs, Layout, Problem, real_dtype
 from ._pruned import arcs_topology
 from ._shapes import arcs_layout, check_axes, check_ranges, check_size, region_indices
-from ._slow_path import OnTheCpu, add_rows
+from ._slow_path import OnTheCpu, add_rows, refuse_capture
 from ._tensors import aligned, as_indices, check_same_device, dense, is_capturing, to_device
 
 _OCCUPANCIES = ("px_grad", "py_grad")
@@ -115,12 +114,11 @@ class SlowPrune(Passes):
         assert indices.ranges is not None
         lm, ranges, layout = dense(inputs[0]), dense(indices.ranges), problem.layout
         (starts,) = state or _band_starts(problem, lm.device)
-        bad = bad_bands(layout, ranges)
-        if not is_capturing(lm.device) and bad.any():
+        refuse_capture(lm.device)
+        if bad_bands(layout, ranges).any():
             raise BadIndices
-        starts.copy_(ranges[:, :, 0].clamp(0, layout.positions - 1))
-        pruned = lm.flatten(0, 1)[_rows_of_lm(layout, starts)]
-        return [pruned.masked_fill_(bad.to(lm.device)[:, :, None, None], math.nan)], [starts]
+        starts.copy_(ranges[:, :, 0])
+        return [lm.flatten(0, 1)[_rows_of_lm(layout, starts)]], [starts]
 
     def backward(
         self,

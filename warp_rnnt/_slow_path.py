@@ -69,7 +69,8 @@ def _shorten(problem: Problem, tokens: Tensor, tile: _Tile) -> Tensor:
     short[:, _LABEL].masked_fill_(unused.to(short.device), -math.inf)
     if not problem.options.from_logits:
         return short
-    others = tokens.scatter(1, columns, -math.inf)
+    others = tokens.scatter(1, columns[:, _LABEL:_REST], -math.inf)
+    others.index_fill_(1, columns.new_tensor(blanks), -math.inf)
     peak = others.detach().max(1)[0]
     total = _wide(others.sub_(_finite(peak)[:, None]).exp_().sum(1))
     short[:, _REST] = _wide(peak)

@@ -12,7 +12,7 @@ import sys
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrizations, prune
+from torch.nn.utils import prune
 
 import warp_rnnt
 
@@ -187,8 +187,8 @@ def replace_joint(model):
 
 
 CHANGES = {
-    "weight norm": lambda m: parametrizations.weight_norm(m.joint.head),
-    "spectral norm": lambda m: parametrizations.spectral_norm(m.joint.head),
+    "weight norm": lambda m: nn.utils.parametrizations.weight_norm(m.joint.head),
+    "spectral norm": lambda m: nn.utils.parametrizations.spectral_norm(m.joint.head),
     "pruned": lambda m: prune.l1_unstructured(m.joint.head, "weight", 0.5),
     "tied": lambda m: setattr(m.decoder.embedding, "weight", m.joint.head.weight),
     "scaling hook": lambda m: m.joint.register_forward_hook(lambda _, __, x: x * 0.5),

@@ -223,3 +223,12 @@ def test_patch_needs_its_library(library, monkeypatch):
         monkeypatch.setitem(sys.modules, name, None)
     with pytest.raises(ImportError, match=library):
         getattr(warp_rnnt.compat, library).patch()
+
+
+@pytest.mark.parametrize("gap", [600.0, 800.0])
+def test_arcs_whose_product_underflows_are_right_or_nan(gap):
+    lm, am = torch.tensor([[[gap, 0.0]] * 2]), torch.tensor([[[0.0, gap]] * 3])
+    px, py = fast_rnnt.get_rnnt_logprobs(lm, am, torch.tensor([[1]]), 0, "modified")
+    expected = -math.log(2) if gap < 700 else math.nan
+    for arcs in px, py:
+        assert arcs.flatten().tolist() == [pytest.approx(expected, nan_ok=gap > 700)] * arcs.numel()

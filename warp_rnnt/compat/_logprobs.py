@@ -119,16 +119,18 @@ def _picked(logits: Tensor, symbols: Tensor, blank: int) -> Tensor:
 def _sum_log_probs(lm: Tensor, am: Tensor, lattice: _Lattice) -> Tensor:
     """(2, B, S+1, T): the symbol's and the blank's log_softmax(lm[s] + am[t]).
 
-    The softmax's divisors are one matrix product, which float64 keeps from underflowing.
+    The softmax's divisors are one matrix product. Where even float64 underflows, arcs are NaN.
     """
     limits = torch.finfo(torch.float64)
     if lm.numel() and am.numel():  # torch 1.6 has no max of an empty tensor
         lm, am = (x - x.detach().max(2, keepdim=True)[0].clamp(min=limits.min) for x in (lm, am))
     am = am.transpose(1, 2)
-    divisors = (lm.exp() @ am.exp()).clamp(min=limits.tiny).log()
+    divisors = lm.exp() @ am.exp()
     symbols, blank = lattice.symbols.to(am.device)[:, :, None], lattice.blank
     labels = lm.gather(2, symbols) + am.gather(1, symbols.expand(-1, -1, am.shape[2]))
-    return torch.stack([labels, lm[:, :, blank, None] + am[:, None, blank]]) - divisors
+    arcs = torch.stack([labels, lm[:, :, blank, None] + am[:, None, blank]])
+    unknown = (divisors < limits.tiny) & (arcs > -math.inf)
+    return (arcs - divisors.clamp(min=limits.tiny).log()).masked_fill(unknown, math.nan)
 
 
 def _without_junk(rows: Tensor, begin: Tensor, end: Tensor) -> Tensor:
@@ -168,7 +170,7 @@ def get_rnnt_logprobs_smoothed(
     _pruned.check_pair(lm, am)
     indices = region_indices(symbols, boundary)
     lattice = _Lattice(_pruned.SUMS_LOSS, (am, lm, None), indices, termination_symbol, rnnt_type)
-    dtype = real_dtype(torch.promote_types(lm.dtype, am.dtype))
+    dtype = torch.promote_types(real_dtype(lm.dtype), real_dtype(am.dtype))
     device, home = am.device, float64_device(am.device)
     begin_symbol, begin_frame, end_symbol, end_frame = lattice.boundary.to(home).unbind(1)
     lm = _without_junk(lm.to(home), begin_symbol, end_symbol + 1)

@@ -6,6 +6,15 @@
 
 namespace wrnnt {
 
+// Calls visit(k, activation) for `count` octets from `begin`. Each loop has one activation, so that
+// the compiler can take the choice out of it.
+template <typename Visit>
+WRNNT_INLINE void for_each_octet(const wrnnt_joint& joint, int begin, int count, Visit visit) {
+  const int split = clamped(joint.tanh_from / kOctet - begin, 0, count);
+  for (int k = 0; k < split; ++k) visit(k, joint.activation);
+  for (int k = split; k < count; ++k) visit(k, WRNNT_TANH);
+}
+
 template <typename State, typename Tile>
 int write_hidden_rows(Cpu cpu, const Tile& shared) {
   const Offset cost = 2LL * shared.joint.width;
@@ -13,9 +22,9 @@ int write_hidden_rows(Cpu cpu, const Tile& shared) {
     const Tile tile = shared;
     for (Offset index = begin; index < end; ++index) {
       const HiddenRow row = tile.template hidden_row<State>(int(index));
-      for (int octet = 0; octet < tile.octets(); ++octet) {
-        tile.template write_hidden<State>(row, octet);
-      }
+      for_each_octet(tile.joint, 0, tile.octets(), [&](int octet, int activation) {
+        tile.template write_hidden<State>(row, octet, activation);
+      });
       tile.write_ones(int(index));
     }
   });
@@ -59,12 +68,12 @@ void scatter_frame(const JointTile<Stored>& tile, int encoder_row, int begin, in
     const Octet<State>* predictor =
         &tile.template octet_at<State>(tile.joint.predictor, frame.predictor_row + position, begin);
     Octet<Stored>* units = tile.units_of(row) + begin;
-    for (int k = 0; k < count; ++k) {
-      const auto gradient =
-          tile.input_gradient(encoder[k] + widen(predictor[k]), units[k], key, begin + k);
+    for_each_octet(tile.joint, begin, count, [&](int k, int activation) {
+      const auto gradient = tile.input_gradient(encoder[k] + widen(predictor[k]), units[k], key,
+                                                begin + k, activation);
       units[k] = narrow_all<Stored>(gradient);
       sums[k] = sums[k] + gradient;
-    }
+    });
   }
   for (int k = 0; k < count; ++k)
     tile.store_sum(tile.encoder_gradient, encoder_row, begin + k, sums[k]);

@@ -130,7 +130,7 @@ struct JointTile {
   }
 
   template <typename State>
-  WRNNT_INLINE void write_hidden(const HiddenRow& row, unsigned octet) const {
+  WRNNT_INLINE void write_hidden(const HiddenRow& row, unsigned octet, int activation) const {
     Octet<Stored>& out = static_cast<Octet<Stored>*>(row.units)[octet];
     if (!row.encoder) {
       out = {};
@@ -139,7 +139,7 @@ struct JointTile {
     const Octet<State> encoder = static_cast<const Octet<State>*>(row.encoder)[octet];
     const Octet<State> predictor = static_cast<const Octet<State>*>(row.predictor)[octet];
     Octet<Real> units = widen(encoder) + widen(predictor);
-    activate<Stored>(activation_of(octet), units);
+    activate<Stored>(activation, units);
     drop(joint, keep_scale, row.dropout_key, octet, units);
     out = narrow_all<Stored>(units);
   }
@@ -204,10 +204,10 @@ struct JointTile {
 
   // Takes the gradient of some units back through dropout and the activation.
   WRNNT_INLINE Octet<Real> input_gradient(const Octet<Real>& input, Octet<Stored> incoming,
-                                          unsigned dropout_key, int octet) const {
+                                          unsigned dropout_key, int octet, int activation) const {
     Octet<Real> gradient = widen(incoming);
     drop(joint, keep_scale, dropout_key, octet, gradient);
-    apply_slope(activation_of(octet), input, gradient);
+    apply_slope(activation, input, gradient);
     return gradient;
   }
 

@@ -114,7 +114,7 @@ WRNNT_INLINE void apply_slope(int activation, const Octet<Real>& x, Octet<Real>&
 }
 
 // The mask is a function of seed, cell and column, so the backward pass can make it again.
-// warp_rnnt/_slow_path.py has the same function. The constants are MurmurHash3's finalizer's.
+// warp_rnnt/_hidden.py has the same function. The constants are MurmurHash3's finalizer's.
 WRNNT_INLINE unsigned mix(unsigned x) {
   x = (x ^ x >> 16) * 0x85ebca6bu;
   return (x ^ x >> 13) * 0xc2b2ae35u;

@@ -25,7 +25,7 @@ WRNNT_INLINE void write_hidden_rows(const HiddenKernel<Stored>& kernel, HiddenRo
   for (Cursor at = {threadIdx.x / octets, threadIdx.x % octets}; at.row < rows;
        at.advance(stride, octets)) {
     const HiddenRow row = located[at.row];
-    tile.template write_hidden<State>(row, at.column);
+    tile.template write_hidden<State>(row, at.column, tile.activation_of(at.column));
   }
 }
 
@@ -102,8 +102,8 @@ WRNNT_INLINE void scatter_frame(const JointTile<Stored>& tile, FrameRows frame, 
       const Octet<Stored> incoming = units;
       const Octet<Real> input =
           encoder + widen(tile.template octet_at<State>(joint.predictor, predictor_row, me.octet));
-      const Octet<Real> gradient =
-          tile.input_gradient(input, incoming, shuffle(int(key), source), me.octet);
+      const Octet<Real> gradient = tile.input_gradient(input, incoming, shuffle(int(key), source),
+                                                       me.octet, tile.activation_of(me.octet));
       if (turn > last || !me.writes) continue;
       units = narrow_all<Stored>(gradient);
       sum = sum + gradient;

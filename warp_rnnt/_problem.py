@@ -70,9 +70,9 @@ class Problem:
         return [max(self.options.blank, 0), *big_blanks_of(self.options)]
 
 
-def real_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype of costs and of arithmetic, for scores of this dtype."""
-    return torch.float64 if dtype == torch.float64 else torch.float32
+def real_dtype(*dtypes: torch.dtype) -> torch.dtype:
+    """The dtype of costs and of arithmetic, for scores of these dtypes."""
+    return torch.float64 if torch.float64 in dtypes else torch.float32
 
 
 def negligible_share(dtype: torch.dtype) -> float:

@@ -192,8 +192,6 @@ def arcs_results(
 ) -> list[Tensor]:
     indices = region_indices(None, boundary)
     arcs_layout(("px", "py"), px, py, indices.boundary)
-    dtype = px.dtype
-    if dtype != py.dtype:
-        dtype = torch.promote_types(real_dtype(dtype), real_dtype(py.dtype))
+    dtype = px.dtype if px.dtype == py.dtype else real_dtype(px.dtype, py.dtype)
     options = Options(from_logits=False, topology=arcs_topology(px, py), occupancies=occupancies)
     return run(GIVEN_ARCS, (px.to(dtype), py.to(dtype)), indices, options)

@@ -218,7 +218,7 @@ def choose_ranges(px: Tensor, py: Tensor, boundary: Tensor | None, s_range: int)
         widen = _widened
     if widen is not None:
         s_range = widen(s_range, layout, indices.boundary, topology == "regular")
-    dtype = real_dtype(torch.promote_types(px.dtype, py.dtype))
+    dtype = real_dtype(px.dtype, py.dtype)
     options = Options(topology=topology, check=widen is None, s_range=s_range)
     return run(CHOOSE_RANGES, (px.to(dtype), py.to(dtype)), indices, options)[0]
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .._options import MAX_INDEX, Options
+from .._problem import real_dtype
 
 # What `Formula.then` may hold, beside the steps on the way to HAT.
 LOG_SOFTMAX = ("log_softmax",)
@@ -86,7 +87,7 @@ def _rule(names: str) -> Callable[[Rule], Rule]:
 
 
 def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return x.to(real_dtype(x.dtype))
 
 
 def start(a: Any, b: Any) -> Formula | None:

@@ -170,7 +170,7 @@ def get_rnnt_logprobs_smoothed(
     _pruned.check_pair(lm, am)
     indices = region_indices(symbols, boundary)
     lattice = _Lattice(_pruned.SUMS_LOSS, (am, lm, None), indices, termination_symbol, rnnt_type)
-    dtype = torch.promote_types(real_dtype(lm.dtype), real_dtype(am.dtype))
+    dtype = real_dtype(lm.dtype, am.dtype)
     device, home = am.device, float64_device(am.device)
     begin_symbol, begin_frame, end_symbol, end_frame = lattice.boundary.to(home).unbind(1)
     lm = _without_junk(lm.to(home), begin_symbol, end_symbol + 1)

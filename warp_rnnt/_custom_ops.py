@@ -189,8 +189,14 @@ def _backward(
     found = [
         x.to(y.dtype) for x, y, wanted in zip(gradients, inputs, needed) if wanted and x is not None
     ]
-    # TDT's two gradients may be views of one tensor, which an op's results must not be.
-    return [x if x._base is None else x.clone(memory_format=torch.contiguous_format) for x in found]
+    # TDT's two gradients may be views of one tensor, which an op's results must not be. Below
+    # autograd a view has no `_base`, so it is told by the size of its storage.
+    return [
+        x
+        if 0 < x.nbytes == x.untyped_storage().nbytes()
+        else x.clone(memory_format=torch.contiguous_format)
+        for x in found
+    ]
 
 
 def _fake_backward(_: Tensor, __: list[Tensor], needed: list[bool], *rest: Any) -> list[Tensor]:

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from harness import SIZES, every_dtype, on, peak_bytes, step, uneven_weights
+from harness import SIZES, every_dtype, needs_torch, on, peak_bytes, step, uneven_weights
 from reference import assert_same_bits
 
 import warp_rnnt
@@ -96,6 +96,18 @@ def test_slices_that_are_leaves_get_their_own_gradients(device):
     costs = warp_rnnt.tdt_loss(pair, *batch[1:], **TDT)
     gradient = torch.cat(torch.autograd.grad(costs.sum(), pair), 3)
     reference_for(TDT, batch).assert_matches(costs, gradient)
+
+
+@needs_torch(2, 4, "custom ops")
+def test_slices_work_under_a_dispatch_mode(device):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    batch = batch_for(TDT).to(device)
+    whole = batch.scores.requires_grad_()
+    with FlopCounterMode(display=False):
+        costs = warp_rnnt.tdt_loss(PAIRS["slices"](whole), *batch[1:], **TDT)
+        costs.sum().backward()
+    reference_for(TDT, batch).assert_matches(costs, whole.grad)
 
 
 @pytest.mark.parametrize("watched", ["whole", "tokens", "durations"])

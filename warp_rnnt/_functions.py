@@ -21,9 +21,12 @@ def public(thing: _Public) -> _Public:
     return thing
 
 
-def durations_option(durations: Sequence[int] | None) -> dict[str, Any]:
+def durations_option(
+    durations: Sequence[int] | None, big_blanks: Mapping[int, int] | None = None
+) -> dict[str, Any]:
     """For the functions in which they are optional."""
-    return {} if durations is None else {"durations": durations}
+    given = {"durations": durations, "big_blanks": big_blanks}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 @public
@@ -213,6 +216,7 @@ def joint_rnnt_loss(
     windows: Tensor | None = None,
     durations: Sequence[int] | None = None,
     sigma: float = 0.0,
+    big_blanks: Mapping[int, int] | None = None,
 ) -> Tensor:
     """The RNN-Transducer loss of a joint network, without ever holding all of its logits.
 
@@ -236,6 +240,7 @@ def joint_rnnt_loss(
             computed too, and none is skipped, so a batch of several tiles takes longer.
         windows: As in `rnnt_loss`. No logits are made for cells that no path can reach.
         durations, sigma: Compute `tdt_loss` of the logits instead.
+        big_blanks, sigma: Compute `multiblank_loss` of the logits instead.
     """
     options = make_options(
         activation=activation,
@@ -253,7 +258,7 @@ def joint_rnnt_loss(
         hat=hat,
         sigma=sigma,
         names=_joint.NAMES,
-        **durations_option(durations),
+        **durations_option(durations, big_blanks),
     )
     indices = length_indices(labels, frames_lengths, labels_lengths, windows, options)
     (costs,) = _joint.results((encoder, predictor, weight, bias), indices, options)

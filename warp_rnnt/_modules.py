@@ -60,6 +60,7 @@ class LossModule(torch.nn.Module):
     if TYPE_CHECKING:  # TorchScript would take annotations for attributes to compile.
         _defaults: ClassVar[Dict[str, Any]]
         activation: str
+        big_blanks: Optional[Dict[int, int]]
         blank: int
         check: bool
         dropout: float
@@ -77,13 +78,14 @@ class LossModule(torch.nn.Module):
     def __init__(self, arguments: Dict[str, Any]) -> None:
         super().__init__()
         given = {name: arguments[name] for name in self._defaults}
-        if given.get("durations", ()) is self._defaults.get("durations") is None:
-            del given["durations"]  # they are optional in the joint
+        for name in "durations", "big_blanks":
+            if given.get(name, ()) is self._defaults.get(name) is None:
+                del given[name]  # they are optional in the joint
         options = make_options(**given)
         stored = {
             **options._asdict(),
             "durations": options.durations and list(options.durations),
-            "big_blanks": big_blanks_of(options),
+            "big_blanks": None if options.big_blanks is None else big_blanks_of(options),
         }
         for name in self._defaults:
             setattr(self, name, stored[name])
@@ -237,6 +239,7 @@ class TransducerJoint(LossModule):
         hat: bool = False,
         durations: Optional[Sequence[int]] = None,
         sigma: float = 0.0,
+        big_blanks: Optional[Mapping[int, int]] = None,
         device: Any = None,
         dtype: Optional[torch.dtype] = None,
     ) -> None:
@@ -293,7 +296,7 @@ class TransducerJoint(LossModule):
             hat=self.hat,
             best_path=True,
             names=_joint.NAMES,
-            **durations_option(self.durations),
+            **durations_option(self.durations, self.big_blanks),
         )
         indices = length_indices(labels, frames_lengths, labels_lengths, None, options)
         network = encoder, predictor, self.weight, self.bias
@@ -327,9 +330,8 @@ class TransducerJoint(LossModule):
         outputs, width = self.weight.shape
         shown = ["activation", "dropout", "blank", "reduction"]
         defaults = self._defaults
-        shown += [
-            x for x in ("topology", "hat", "durations", "sigma") if getattr(self, x) != defaults[x]
-        ]
+        rare = "topology", "hat", "durations", "big_blanks", "sigma"
+        shown += [x for x in rare if getattr(self, x) != defaults[x]]
         options = ", ".join(f"{name}={getattr(self, name)!r}" for name in shown)
         vocabulary = outputs - len(self.durations or ())
         return f"{width}, {vocabulary}, bias={self.bias is not None}, {options}"

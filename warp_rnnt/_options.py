@@ -189,6 +189,13 @@ def make_options(**given: Any) -> Options:
             "hat=True says how logits become log-probabilities, so it has no meaning for scores "
             "that already are. Pass logits with from_logits=True, or leave hat out."
         )
+    if options.big_blanks is not None and (
+        options.durations is not None or options.hat or options.topology != "regular"
+    ):
+        raise ValueError(
+            "big_blanks cannot be combined with durations, hat or another topology: big blanks "
+            "share one softmax with the labels, which take no frame. Leave one of them out."
+        )
     if options.durations is not None:
         if options.topology != "regular":
             raise ValueError(

@@ -7,9 +7,7 @@ from harness import SIZES
 from reference import Batch
 from torch.nn import functional
 
-from .kinds import KINDS, batch_for
-
-JOINT_KINDS = {name: kind for name, kind in KINDS.items() if name != "multiblank"}
+from .kinds import batch_for
 
 
 class Network(NamedTuple):

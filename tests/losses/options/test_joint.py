@@ -12,10 +12,9 @@ from warp_rnnt import _joint, _rows
 from warp_rnnt._options import make_options
 from warp_rnnt._shapes import length_indices
 
-from ..kinds import DURATIONS, KINDS, loss, options_for, reference_for
-from ..networks import JOINT_KINDS, Network, network_for
+from ..kinds import DURATIONS, KINDS, every_kind, loss, options_for, reference_for
+from ..networks import Network, network_for
 
-every_kind = pytest.mark.parametrize("kind", JOINT_KINDS.values(), ids=JOINT_KINDS)
 # A few rows a tile, so that tiles end inside frames and inside utterances.
 SMALL_TILES = 2500
 # A batch that fits one tile is computed in another way.
@@ -215,7 +214,7 @@ def test_empty_batches_and_bad_labels(device, kind):
 
 @pytest.mark.slow
 def test_tdt_with_more_labels_than_a_block_has_threads(device):
-    kind = JOINT_KINDS["tdt"]
+    kind = KINDS["tdt"]
     verify(kind, network_for(kind, [(3, 1100)], 5, width=4), device, 100_000)
 
 
@@ -278,6 +277,9 @@ REFUSED = [
     ({"durations": list(range(12))}, "duration"),
     ({"durations": DURATIONS, "blank": 7}, "blank"),
     ({"durations": DURATIONS, "hat": True}, "hat"),
+    ({"durations": DURATIONS, "big_blanks": {1: 2}}, "big_blanks"),
+    ({"hat": True, "big_blanks": {1: 2}}, "big_blanks"),
+    ({"topology": "modified", "big_blanks": {1: 2}}, "big_blanks"),
     ({"sigma": 0.1}, "sigma"),
     ({"activation": "mish"}, "silu"),
 ]

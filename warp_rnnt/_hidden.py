@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from typing import TypeVar
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 _DROPOUT_STEPS = 2**16
+_Integers = TypeVar("_Integers", int, Tensor)
 
 
 def activate(activation: str, x: Tensor) -> Tensor:
@@ -44,10 +47,26 @@ def _scramble(x: Tensor) -> Tensor:
     return x
 
 
-def drop(units: Tensor, dropout: float, seed: Tensor, cells: Tensor) -> Tensor:
-    """With the mask that csrc/numeric/activation.h gives these cells of the compact layout."""
-    keys = _scramble(_scramble(cells ^ seed) + (seed >> 32))
-    pairs = torch.arange((units.shape[1] + 1) // 2, device=units.device)
+def draw_seed(device: torch.device) -> Tensor:
+    """One seed for a whole dropout mask, from torch's generator for the device."""
+    return torch.randint(2**62, (1,), device=device)
+
+
+def cell_place(utterance: _Integers, frame: _Integers, position: _Integers) -> _Integers:
+    """What a cell adds to the seed. So a slice that starts there has the seed plus this."""
+    return utterance * 2**42 + frame * 2**21 + position
+
+
+def drop(
+    units: Tensor, dropout: float, seed: Tensor, places: Tensor, first_column: int = 0
+) -> Tensor:
+    """Dropout on (cells, H) units, with the mask of csrc/numeric/activation.h.
+
+    `places` has each cell's `cell_place`. `first_column` must be even.
+    """
+    moved = seed + places
+    keys = _scramble(_scramble(moved) + (moved >> 32))
+    pairs = first_column // 2 + torch.arange((units.shape[1] + 1) // 2, device=units.device)
     bits = _scramble(keys[:, None] + pairs * 0x9E3779B9)
     keep_scale, drop_below = dropout_numbers(dropout)
     kept = torch.stack([bits & 0xFFFF, bits >> 16], 2).flatten(1) >= drop_below

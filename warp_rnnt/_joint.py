@@ -18,7 +18,7 @@ from ._abi import DTYPES, pack_hidden, pack_joint, pack_rows
 from ._custom_ops import is_compiling
 from ._engine import run
 from ._faults import length_fault
-from ._hidden import dropout_numbers
+from ._hidden import draw_seed, dropout_numbers
 from ._layer import Layer, LayerGradient, tile_rows
 from ._library import Library
 from ._operation import Operation
@@ -267,9 +267,15 @@ def autocast_dtype(kind: str) -> torch.dtype | None:
 
 
 def results(
-    network: tuple[Tensor, Tensor, Tensor, Tensor | None], indices: Indices, options: Options
+    network: tuple[Tensor, Tensor, Tensor, Tensor | None],
+    indices: Indices,
+    options: Options,
+    seed: Tensor | None = None,
 ) -> list[Tensor]:
-    """`network` is the encoder's and predictor's states, the weight and the bias."""
+    """`network` is the encoder's and predictor's states, the weight and the bias.
+
+    Without `seed`, dropout draws a new one.
+    """
     has_float64 = False
     for name, tensor in zip(_NAMES, network):
         if tensor is not None or name != "bias":
@@ -282,5 +288,8 @@ def results(
         options = options._replace(autocast=autocast)
     if options.check and not is_compiling() and is_capturing(device):
         options = options._replace(check=False)
-    seed = torch.randint(2**62, (1,), device=device) if options.dropout > 0 else None
+    if options.dropout == 0:
+        seed = None
+    elif seed is None:
+        seed = draw_seed(device)
     return run(JOINT, (*network, seed), indices, options)

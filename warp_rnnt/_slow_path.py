@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from ._abi import pack_rows
-from ._hidden import activate, drop
+from ._hidden import activate, cell_place, drop
 from ._library import Library
 from ._operation import Passes
 from ._options import GATHERED, big_blanks_of
@@ -44,7 +44,6 @@ class _Tile(NamedTuple):
     frame: Tensor  # counted through the padded batch
     position: Tensor  # likewise
     label: Tensor  # its column, or -1
-    live_cell: Tensor  # its index in the compact layout
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -312,7 +311,9 @@ class SlowJoint(_ShortRows):
         if split < sums.shape[1]:
             units = torch.cat([units, sums[:, split:].tanh()], 1)
         if seed is not None:
-            units = drop(units, options.dropout, seed, tile.live_cell)
+            n, layout = tile.utterance, problem.layout
+            frame, position = tile.frame - n * layout.frames, tile.position - n * layout.positions
+            units = drop(units, options.dropout, seed, cell_place(n, frame, position))
         return _with_durations(problem, linear(units, weight, bias), None, tile, limit)
 
 

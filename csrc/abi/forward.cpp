@@ -149,12 +149,11 @@ int wrnnt_locate(const wrnnt_call* call, int* selected, int* places, int* count)
     const int position = cell.live ? utterance.begin_position + cell.position : 0;
     const bool has_label = cell.live && label_at(plan, utterance, cell.position) != kNoLabel;
     const bool padded = !has_flat_labels(plan);
-    int* place = places + 6 * row;
+    int* place = places + 5 * row;
     place[0] = cell.index;
     place[1] = int(n);
     place[2] = padded ? int(n * plan.layout.frames + frame) : 0;
     place[3] = padded ? int(n * plan.layout.positions + position) : 0;
     place[4] = has_label ? utterance.first_label + cell.position : -1;
-    place[5] = utterance.first_live_cell + frame * (utterance.labels + 1) + position;
   });
 }

@@ -303,9 +303,8 @@ WRNNT_API int wrnnt_backward(const wrnnt_call* call, const void* scores,
 WRNNT_API int wrnnt_device_address(const int* gpu, void* pinned, void** address);
 
 // For the slow path, on the CPU only. Moves the indices of the selected cells to the front of
-// `selected`, and counts them. Each gets a row of 6 `places`: its index; its utterance; its frame
-// and its position, counted through the padded batch; the index of its label, or -1; and its index
-// in the COMPACT layout.
+// `selected`, and counts them. Each gets a row of 5 `places`: its index; its utterance; its frame
+// and its position, counted through the padded batch; and the index of its label, or -1.
 WRNNT_API int wrnnt_locate(const wrnnt_call* call, int* selected, int* places, int* count);
 
 // ---- The fused joint. Selections write 0 or 1 for each cell. ----
@@ -320,7 +319,7 @@ WRNNT_API int wrnnt_list_selected(const wrnnt_call* call, const int* ranks, int*
 WRNNT_API int wrnnt_copy_matrices(const wrnnt_call* call, const wrnnt_copy* first,
                                   const wrnnt_copy* second);
 // units = dropout(activation(encoder + predictor)), and 0 in padding. The mask depends on the seed,
-// the column, and the cell's index in the COMPACT layout.
+// the column, and the cell's utterance, frame and position.
 WRNNT_API int wrnnt_joint_hidden(const wrnnt_call* call, const wrnnt_joint* joint,
                                  const wrnnt_hidden* hidden);
 // Takes the units' gradient in `units`, which it overwrites. The first tile fills the two arrays,

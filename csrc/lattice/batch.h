@@ -15,7 +15,6 @@ struct alignas(16) Utterance {
   int labels;
   Total total;
   Lattice lattice;
-  int first_live_cell;  // its first_cell in the compact layout
   // Where a region begins in the padded grid. Its frames and positions count from there.
   int begin_frame;
   int begin_position;

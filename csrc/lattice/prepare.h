@@ -42,9 +42,8 @@ WRNNT_INLINE Utterance lay_out(const Plan& plan, const wrnnt_indices& indices, i
   const wrnnt_layout& layout = plan.layout;
   Utterance utterance = {};
   if (!placed) return utterance;
-  utterance.first_live_cell = int(lesser(before.cells, Offset(plan.cells)));
-  utterance.first_cell =
-      is_compact(plan) ? utterance.first_live_cell : n * layout.frames * plan.width;
+  utterance.first_cell = is_compact(plan) ? int(lesser(before.cells, Offset(plan.cells)))
+                                          : n * layout.frames * plan.width;
   utterance.first_label = has_flat_labels(plan) ? int(before.labels) : n * layout.label_pitch;
   const Offset frames = load_integer(indices.frames_lengths, n);
   const Offset labels = load_integer(indices.labels_lengths, n);

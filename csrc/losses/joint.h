@@ -50,12 +50,13 @@ struct TileEnds {
 // A row of the encoder, and the tile's rows that have its frame.
 struct FrameRows {
   int encoder_row;
+  int utterance;
+  int frame;
   int begin;
   int end;
   // Of its position 0.
   int predictor_row;
   int cell;
-  unsigned live_cell;
 };
 
 // A row of the predictor, and the frames that may have its position in the tile.
@@ -112,11 +113,6 @@ struct JointTile {
     return (hidden.cells ? hidden.ranks[cell] : cell) - hidden.first;
   }
 
-  // Dropout goes by a cell's index in the compact layout, so that padding changes no mask.
-  WRNNT_INLINE unsigned first_live_cell(int n, int frame) const {
-    return unsigned(plan.utterances[n].first_live_cell) + frame * (plan.utterances[n].labels + 1);
-  }
-
   // `State` is the type of the encoder's and the predictor's elements.
   template <typename State>
   WRNNT_INLINE HiddenRow hidden_row(int row) const {
@@ -126,7 +122,7 @@ struct JointTile {
     if (!cell.live) return {nullptr, nullptr, units, 0};
     return {&octet_at<State>(joint.encoder, n * plan.layout.frames + cell.frame, 0),
             &octet_at<State>(joint.predictor, n * plan.layout.positions + cell.position, 0), units,
-            dropout_key(joint, first_live_cell(n, cell.frame) + cell.position)};
+            dropout_key(joint, n, cell.frame, cell.position)};
   }
 
   template <typename State>
@@ -173,14 +169,15 @@ struct JointTile {
     const int n = unsigned(encoder_row) / plan.layout.frames;
     const int frame = encoder_row - n * plan.layout.frames;
     const Utterance& utterance = plan.utterances[n];
-    if (frame >= utterance.frames) return {encoder_row, 0, 0, 0, 0, 0};
+    if (frame >= utterance.frames) return {encoder_row, n, frame, 0, 0, 0, 0};
     const int cell = utterance.first_cell + frame * frame_pitch(plan, utterance);
     return {encoder_row,
+            n,
+            frame,
             greater(row_of(cell), 0),
             lesser(row_of(cell + utterance.labels + 1), hidden.count),
             n * plan.layout.positions,
-            cell,
-            first_live_cell(n, frame)};
+            cell};
   }
 
   WRNNT_INLINE PositionCells position_cells(const TileEnds& ends, int predictor_row) const {

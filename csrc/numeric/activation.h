@@ -122,10 +122,12 @@ WRNNT_INLINE unsigned mix(unsigned x) {
 
 WRNNT_INLINE unsigned scramble(unsigned x) { return mix(x) ^ mix(x) >> 16; }
 
-WRNNT_INLINE unsigned dropout_key(const wrnnt_joint& joint, unsigned cell) {
+// The cell's place is added to the seed, so a slice of the batch keeps its mask by moving the seed.
+WRNNT_INLINE unsigned dropout_key(const wrnnt_joint& joint, int n, int frame, int position) {
   if (!joint.seed) return 0;
-  const unsigned long long seed = *joint.seed;
-  return scramble(scramble(cell ^ unsigned(seed)) + unsigned(seed >> 32));
+  using Wide = unsigned long long;
+  const Wide moved = Wide(*joint.seed) + (Wide(n) << 42) + (Wide(frame) << 21) + Wide(position);
+  return scramble(scramble(unsigned(moved)) + unsigned(moved >> 32));
 }
 
 template <typename Real>

@@ -93,7 +93,7 @@ WRNNT_INLINE void scatter_frame(const JointTile<Stored>& tile, FrameRows frame, 
       prefetch(tile.units_of(mine) + lesser(slice + octet, last_octet));
     }
     const int position = tile.cell_of(mine) - frame.cell;
-    const unsigned key = dropout_key(joint, frame.live_cell + position);
+    const unsigned key = dropout_key(joint, frame.utterance, frame.frame, position);
 #pragma unroll 1
     for (int turn = me.part; turn - me.part <= last; turn += kScatterParts) {
       const int source = lesser(turn, last);

@@ -51,44 +51,54 @@ def tests(session: nox.Session) -> None:
     session.run("python", "-m", "pytest", *workers, *session.posargs, env=env)
 
 
+def _install_toolkit(session: nox.Session, name: str, *options: str) -> None:
+    """Installs NAME.in at the versions in NAME.txt, or with `-- --newest` at the newest ones."""
+    wanted = Path("tests/toolkits/environments", name)
+    newest = ["--upgrade", "--upgrade-strategy=eager"]
+    versions = newest if "--newest" in session.posargs else [f"--constraint={wanted}.txt"]
+    session.install(f"--requirement={wanted}.in", *versions, *options)
+
+
+def _test_toolkit(session: nox.Session, *suites: str) -> None:
+    session.install("--no-deps", "--editable", ".", env={"WARP_RNNT_BUILD": "cpu"})
+    arguments = [argument for argument in session.posargs if argument != "--newest"]
+    # WeNet and icefall are fetched by the tests, with git.
+    env = {"WARP_RNNT_TEST_NEWEST": "1"} if "--newest" in session.posargs else {}
+    session.run("python", "-m", "pytest", "-m", "not gpu", *suites, *arguments, env=env)
+
+
 @nox.session
 def nemo(session: nox.Session) -> None:
-    """Train NeMo's own models, patched and fused. NeMo is too large to install for `tests`."""
-    _install(session, "test", "nemo")
-    session.run("python", "-m", "pytest", "tests/toolkits/test_nemo.py", *session.posargs)
-
-
-def _test_toolkits(session: nox.Session, group: str, *names: str) -> None:
-    """WeNet and icefall are fetched with git, unless WENET_DIR and ICEFALL_DIR name checkouts."""
-    session.install(*requirements("quick", group))
-    session.install("--no-deps", *requirements("espnet"))
-    session.install("--no-deps", "--editable", ".", env={"WARP_RNNT_BUILD": "cpu"})
-    files = [f"tests/toolkits/test_{name}.py" for name in names]
-    session.run("python", "-m", "pytest", "-m", "not gpu", *files, *session.posargs)
+    """Train NeMo's own models, patched and fused. `-- --newest` lifts the pins."""
+    _install_toolkit(session, "nemo")
+    _test_toolkit(session, "tests/toolkits/test_nemo.py")
 
 
 @nox.session
 def toolkits(session: nox.Session) -> None:
-    """Train the fused models of torchaudio, ESPnet, WeNet and icefall, and try SpeechBrain."""
-    _test_toolkits(session, "toolkits", "torchaudio", "espnet", "wenet", "icefall", "speechbrain")
+    """The same for torchaudio, ESPnet, WeNet, icefall and SpeechBrain."""
+    _install_toolkit(session, "toolkits")
+    _install_toolkit(session, "espnet", "--no-deps")
+    names = "torchaudio", "espnet", "wenet", "icefall", "speechbrain"
+    _test_toolkit(session, *(f"tests/toolkits/test_{name}.py" for name in names))
 
 
 @nox.session(python="3.9", venv_backend="venv")
 def k2(session: nox.Session) -> None:
     """Train the pruned models of icefall, WeNet and ESPnet with k2's losses and with ours."""
-    _test_toolkits(session, "k2", "k2")
+    _install_toolkit(session, "k2")
+    _install_toolkit(session, "espnet", "--no-deps")
+    _test_toolkit(session, "tests/toolkits/test_k2.py")
 
 
 @nox.session
 def transformers(session: nox.Session) -> None:
-    """Test the oldest and the newest Transformers that have Parakeet's losses."""
-    _install(session, "test", "transformers")
-    suites = ["tests/fuse", "tests/compat/test_transformers_models.py"]
-    # The newest brings this package back, and the oldest cannot be imported beside it.
+    """Test the oldest Transformers that has Parakeet's losses, and the pinned or the newest one."""
+    # Later releases bring this package, and the oldest cannot be imported beside it.
     session.run("python", "-m", "pip", "uninstall", "--yes", "kernels")
-    for requirement in ("transformers==5.9.0", "transformers"):
-        session.install("--upgrade", requirement)
-        session.run("python", "-m", "pytest", *suites, *session.posargs)
+    for name in ("transformers-oldest", "transformers"):
+        _install_toolkit(session, name)
+        _test_toolkit(session, "tests/fuse", "tests/compat/test_transformers_models.py")
 
 
 @nox.session

@@ -24,10 +24,12 @@ PINS = {
 
 
 def checkout(name):
-    """The folder that ICEFALL_DIR or WENET_DIR names, or the pinned commit, kept in this venv."""
+    """The folder that ICEFALL_DIR or WENET_DIR names, or else a commit, kept in this venv."""
     if os.environ.get(f"{name.upper()}_DIR"):
         return Path(os.environ[f"{name.upper()}_DIR"]).resolve()
     address, commit, folders = PINS[name]
+    if os.environ.get("WARP_RNNT_TEST_NEWEST"):
+        commit = subprocess.check_output(["git", "ls-remote", address, "HEAD"], text=True)[:40]
     folder = Path(sys.prefix, "src", f"{name}-{commit[:8]}")
     if not (folder / name).is_dir():
         folder.mkdir(parents=True, exist_ok=True)

@@ -18,8 +18,9 @@ from ..matrix.orders import plan
 from ..matrix.platforms import PLATFORMS
 from ..matrix.variants import Matrix, Variant
 from ..package.index import write_index
-from ..support.project import VERSION
+from ..support.project import RELEASE
 from ..support.system import say
+from .pins import update_pins
 
 SUPPORT_PAGE = ROOT / "docs" / "support.md"
 
@@ -48,7 +49,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     commands.add_parser("lock", help="lock the toolchains by hash")
     jobs = commands.add_parser("jobs", help="print the release workflow's matrix")
     jobs.add_argument("tag", nargs="?", help="the tag being released, such as v1.0.0")
-    commands.add_parser("docs", help="rewrite the support table")
+    commands.add_parser("docs", help="rewrite the support table and the version pins")
 
     options = parser.parse_args(arguments)
     if options.command in ("build", "release"):
@@ -111,12 +112,13 @@ def _run(options: argparse.Namespace) -> None:
         say(release_jobs(known, options.tag))
     else:
         SUPPORT_PAGE.write_text(support_page(known))
+        update_pins()
 
 
 def release_jobs(matrix: Matrix, tag: str | None) -> str:
     """The line for GITHUB_OUTPUT that gives the release workflow one job for each wheel."""
-    if tag and tag != f"v{VERSION}":
-        raise BuildError(f"The tag is {tag!r}, but warp_rnnt/_version.py makes this v{VERSION}.")
+    if tag and tag != f"v{RELEASE}":
+        raise BuildError(f"The tag is {tag!r}, but warp_rnnt/_version.py makes this v{RELEASE}.")
     jobs = [{"name": o.label, "toolchain": o.product.name} for o in plan(matrix, ["all"], {})]
     return f"wheels={json.dumps(jobs)}"
 

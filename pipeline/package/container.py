@@ -14,7 +14,7 @@ from .. import BuildError
 from ..matrix.platforms import PLATFORMS, Platform
 from ..matrix.targets import Targets
 from ..matrix.variants import INDEX_VARIABLE, Variant, index_url, load, wheel_name
-from ..support.project import VERSION
+from ..support.project import RELEASE
 from ..support.system import run, say, write_tree
 from . import wheels
 
@@ -69,7 +69,7 @@ class Builder:
         options = [f"--build-arg={key}={value}" for key, value in arguments.items() if value]
         if bundle := os.environ.get("SSL_CERT_FILE"):
             options.append(f"--secret=id=certificates,src={bundle}")
-        tag = f"localhost/warp-rnnt-{toolchain}:{VERSION}"
+        tag = f"localhost/warp-rnnt-{toolchain}:{RELEASE}"
         id_file = source.parent / "image-id"
         options += ["--file=docker/Dockerfile", f"--tag={tag}", f"--iidfile={id_file}"]
         run([self.engine, "build", *options, "."], cwd=source, live=True)

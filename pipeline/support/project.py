@@ -16,7 +16,8 @@ else:
     import tomli as tomllib
 
 _VERSIONS = runpy.run_path(str(ROOT / "warp_rnnt" / "_version.py"))
-VERSION: str = _VERSIONS["__version__"]
+RELEASE: str = _VERSIONS["__version__"]  # for tags and manifests
+VERSION: str = _VERSIONS["DIST_VERSION"]  # with the local label: for file names, metadata and pins
 ABI_VERSION: int = _VERSIONS["ABI_VERSION"]
 CSRC = ROOT / "csrc"
 GENERATED = ROOT / "warp_rnnt" / "_lib"

@@ -9,7 +9,7 @@ import pytest
 from pipeline import ROOT, BuildError
 from pipeline.commands import cli
 from pipeline.matrix import orders, variants
-from pipeline.support.project import VERSION
+from pipeline.support.project import RELEASE
 from pipeline.support.system import run
 from warp_rnnt._install.selection.targets import has_machine_code
 
@@ -97,7 +97,7 @@ def test_one_entry_adds_a_variant_everywhere(tmp_path):
     grown = load(tmp_path, TEXT + entry)
     assert orders.plan(grown, ["all"], {})[-1].label == "cu129"
     assert "| `cu129` | CUDA 12.9 |" in cli.support_page(grown)
-    assert '"cu129"' in cli.release_jobs(grown, f"v{VERSION}")
+    assert '"cu129"' in cli.release_jobs(grown, f"v{RELEASE}")
 
 
 @pytest.mark.parametrize(
@@ -133,7 +133,7 @@ def test_the_support_table_is_current():
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="older Pythons need tomli")
 def test_a_release_builds_every_wheel_and_plans_with_a_bare_python():
-    output = run([sys.executable, "-S", "-m", "pipeline", "jobs", f"v{VERSION}"], cwd=ROOT)
+    output = run([sys.executable, "-S", "-m", "pipeline", "jobs", f"v{RELEASE}"], cwd=ROOT)
     name, _, jobs = output.partition("=")
     wheels = {job["name"]: job["toolchain"] for job in json.loads(jobs)}
     assert (name, len(set(wheels.values()))) == ("wheels", 18)
@@ -147,5 +147,5 @@ def test_a_job_of_the_release_builds_one_wheel_with_the_matrixs_targets(monkeypa
 
 
 def test_a_tag_must_be_the_version():
-    with pytest.raises(BuildError, match=f"makes this v{VERSION}"):
+    with pytest.raises(BuildError, match=f"makes this v{RELEASE}"):
         cli.release_jobs(MATRIX, "v0.7.0")

@@ -19,11 +19,11 @@ from emulator.stand_in import IMAGES, PTX
 
 import warp_rnnt
 from warp_rnnt._install.installed import LIBRARY, MATRIX
-from warp_rnnt._version import ABI_VERSION
+from warp_rnnt._version import ABI_VERSION, DIST_VERSION, __version__
 
 WINDOWS = sys.platform == "win32"
 PACKAGE = Path(warp_rnnt.__file__).absolute().parent
-VERSION = warp_rnnt.__version__
+VERSION = DIST_VERSION
 ENTRIES = {entry["variant"]: entry for entry in json.loads(MATRIX.read_bytes())["variants"]}
 DRIVER = "nvcuda.dll" if WINDOWS else "lib/libcuda.so.1"
 # On Windows, ctypes turns the crash into an exception.
@@ -68,13 +68,13 @@ def variant_files(name, **changes):
     else:
         code = {"kernels.fatbin": IMAGES["cuda"]} if entry["targets"] else {"kernels.ptx": PTX[:-1]}
     files = {file: {"size": len(data), "crc32": zlib.crc32(data)} for file, data in code.items()}
-    manifest = {**entry, "version": VERSION, "abi": ABI_VERSION, "files": files, **changes}
+    manifest = {**entry, "version": __version__, "abi": ABI_VERSION, "files": files, **changes}
     return {**code, "manifest.json": json.dumps(manifest).encode()}
 
 
-def write_wheel(folder, name, files, *requirements):
-    stem = f"{name.replace('-', '_')}-{VERSION}"
-    fields = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {VERSION}"]
+def write_wheel(folder, name, files, *requirements, version=VERSION):
+    stem = f"{name.replace('-', '_')}-{version}"
+    fields = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
     fields += [f"Requires-Dist: {requirement}" for requirement in requirements]
     files = {
         **files,

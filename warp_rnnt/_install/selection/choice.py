@@ -162,8 +162,8 @@ def _refused(machine: Machine, matrix: Matrix) -> list[str]:
     if machine.os == "linux":
         cuda = torch.cuda if torch else machine.gpus_of("cuda")
         lines.append(
-            f"{'Or build' if lines else 'Build'} warp-rnnt from source with this "
-            f"machine's own toolkit, setting WARP_RNNT_BUILD={'cuda' if cuda else 'rocm'}."
+            f"{'Or build' if lines else 'Build'} warp-rnnt from source with this machine's own "
+            f"toolkit. In a checkout: WARP_RNNT_BUILD={'cuda' if cuda else 'rocm'} pip install ."
         )
     return [f"No variant fits {list_gpus(machine.gpus) or machine.torch}.", *lines]
 

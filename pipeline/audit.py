@@ -18,7 +18,7 @@ from pathlib import Path
 import lief
 from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
-from elftools.elf.sections import SymbolTableSection
+from elftools.elf.sections import Symbol, SymbolTableSection
 
 from . import BuildError
 from .compile.cuda import FATBIN, PTX
@@ -36,6 +36,9 @@ from .toolchain.fetch import tool
 Kernels = dict[str, set[str]]  # by target
 
 MAX_BYTES = 15_000_000
+# `global_wb` and `v_nop`. A fault in gfx1250 needs every kernel to begin with a memory instruction
+# outside any clause and a harmless vector instruction. clang adds these from version 23.
+_GFX1250_PROLOGUE = bytes.fromhex("7c000bee 00000000 00000000 0000007e")
 _SYSTEMS = {"ELF": "linux", "PE": "windows", "MACHO": "macos"}
 _CPUS = {"X86_64": "x86_64", "ARM64": "aarch64"}
 _SYSTEM_LIBRARIES = {
@@ -190,7 +193,7 @@ def _in_code_object(name: str, data: bytes, version: int | None) -> Kernels:
     if elf["e_machine"] != "EM_AMDGPU" or not isinstance(table, SymbolTableSection):
         raise BuildError("it is no linked AMD code object.")
     # A feature such as :xnack- after the name would shut out the cards that have it on.
-    target = re.search(rb"amdgcn-amd-amdhsa--([\w:+-]+)", data)
+    target = re.search(rb"amdgcn-amd-amdhsa-(?:unknown)?-([\w:+-]+)", data)
     if not target or f"{target[1].decode()}.co" != name:
         raise BuildError(f"it is for {target[1].decode() if target else 'no target'}.")
     found_version = elf["e_ident"]["EI_ABIVERSION"] + 2
@@ -199,8 +202,20 @@ def _in_code_object(name: str, data: bytes, version: int | None) -> Kernels:
     symbols = [symbol for symbol in table.iter_symbols() if symbol.name]
     if undefined := [symbol.name for symbol in symbols if symbol["st_shndx"] == "SHN_UNDEF"]:
         raise BuildError(f"it calls {', '.join(undefined)}, which no runtime provides.")
+    if name == "gfx1250.co" and (unsafe := _without_prologue(elf, symbols)):
+        raise BuildError(f"{', '.join(unsafe)} must begin with gfx1250's hardware workaround.")
     # The runtime finds a kernel by its descriptor.
     return {target[1].decode(): {s.name[:-3] for s in symbols if s.name.endswith(".kd")}}
+
+
+def _without_prologue(elf: ELFFile, symbols: list[Symbol]) -> list[str]:
+    def start(function: Symbol) -> bytes:
+        section = elf.get_section(function["st_shndx"])
+        elf.stream.seek(section["sh_offset"] + function["st_value"] - section["sh_addr"])
+        return bytes(elf.stream.read(len(_GFX1250_PROLOGUE)))
+
+    functions = [symbol for symbol in symbols if symbol["st_info"]["type"] == "STT_FUNC"]
+    return sorted(function.name for function in functions if start(function) != _GFX1250_PROLOGUE)
 
 
 def _manifest_problems(found: bytes, expected: bytes) -> Iterator[str]:

@@ -18,7 +18,7 @@ TWINS = {
     **dict.fromkeys(["gfx1200", "gfx1201"], "gfx1200"),
 }
 # Chips that the variants' clang does not know, and the tool of variants.toml that does.
-NEWER = {"gfx1250": "clang22"}
+NEWER = {"gfx1250": "clang23"}
 # The pinned device libraries have no file for those chips. The functions that we call ask only
 # whether a chip is gfx10 or later, so gfx1201's serves.
 _NEWER_LIBRARIES = (

@@ -116,6 +116,15 @@ def test_amd_code_of_another_target_or_version(sound):
     refused(with_code(sound(ROCM), ROCM, newer), ROCM, "of version 5, not 4")
 
 
+def test_a_gfx1250_kernel_without_its_hardware_workaround(sound):
+    variant = replace(MATRIX.variants["rocm70"], listed=Targets(("gfx1250",)))
+    wheel = sound(variant)
+    audit(wheel, variant, wheel.parent / "csrc")
+    global_wb, three_v_nops = bytes.fromhex("7c000bee" + "00" * 8), bytes.fromhex("0000007e" * 3)
+    code = {"gfx1250.co": code_of(variant)["gfx1250.co"].replace(global_wb, three_v_nops, 1)}
+    refused(with_code(wheel, variant, code), variant, "code: wrnnt_one must begin with gfx1250's")
+
+
 @each(CUDA, ROCM)
 def test_truncated_code(sound, product):
     code = {name: data[:1000] for name, data in code_of(product).items()}

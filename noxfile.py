@@ -35,7 +35,8 @@ def _pipeline(session: nox.Session, *arguments: str) -> None:
         python = python_with("release")
     except BuildError as error:
         session.error(str(error).rstrip("."))  # nox adds its own
-    session.run(python, "-m", "pipeline", *arguments, external=True)
+    # After Ctrl-C, nox would kill it within a second, before it has removed its container.
+    session.run(python, "-m", "pipeline", *arguments, external=True, interrupt_timeout=60)
 
 
 @nox.session
@@ -129,6 +130,12 @@ def lint(session: nox.Session) -> None:
 def build(session: nox.Session) -> None:
     """Build, audit and try wheels: the default ones, those named, or all."""
     _pipeline(session, "build", *session.posargs)
+
+
+@nox.session(python=False)
+def images(session: nox.Session) -> None:
+    """Build all wheels, or those named, both here and in their images, and compare the bytes."""
+    _pipeline(session, "images", *session.posargs)
 
 
 @nox.session(python=False)

@@ -14,7 +14,7 @@ from ..audit import audit
 from ..matrix.orders import Order, fewest_for_every_chip
 from ..matrix.platforms import X86_64, Platform
 from ..matrix.variants import Matrix, Variant, wheel_name
-from ..package import selector, wheels
+from ..package import container, selector, wheels
 from ..support.cache import locked
 from ..support.project import VERSION
 from ..support.system import in_parallel, say, write_file
@@ -67,24 +67,26 @@ def build_wheels(orders: Sequence[Order], out: Path, how: Builder) -> list[Outco
     def outcome_of(order: Order) -> Outcome:
         product = order.product
         targets = str(product.targets) if isinstance(product, Variant) else product.tags[0]
-        outcome = _attempt(order.label, targets, lambda: wheel(order))
+        outcome = attempt(order.label, targets, lambda: wheel(order))
         if not outcome.path and (out / wheel_name(product)).exists():
             return replace(outcome, note=f"{outcome.note} An earlier build's wheel is still there.")
         return outcome
 
-    return in_parallel(outcome_of, orders, _WHEELS_AT_ONCE)
+    # Containers cannot share MAX_JOBS between them, so they take turns.
+    at_once = 1 if isinstance(how, container.Builder) else _WHEELS_AT_ONCE
+    return in_parallel(outcome_of, orders, at_once)
 
 
 def build_the_rest(matrix: Matrix, out: Path) -> list[Outcome]:
     """The sdist, and the two distributions that only require others, if those are in `out`."""
-    outcomes = [_attempt("sdist", "", lambda: wheels.base_sdist(out))]
+    outcomes = [attempt("sdist", "", lambda: wheels.base_sdist(out))]
     with locked("selector"):  # another build may be adding variants to `out`
         there = [name for name, v in matrix.variants.items() if (out / wheel_name(v)).exists()]
-        outcomes.append(_attempt("auto", "", lambda: selector.build_sdist(out, available=there)))
+        outcomes.append(attempt("auto", "", lambda: selector.build_sdist(out, available=there)))
     needed = fewest_for_every_chip(matrix)
     if all(variant.name in there for variant in needed):
         names = " ".join(variant.name for variant in needed)
-        outcomes.append(_attempt("all", names, lambda: wheels.build_all_wheel(needed, out)))
+        outcomes.append(attempt("all", names, lambda: wheels.build_all_wheel(needed, out)))
     return outcomes
 
 
@@ -93,7 +95,7 @@ def require(outcomes: Sequence[Outcome]) -> None:
         raise BuildError(f"Not built: {', '.join(missing)}.")
 
 
-def _attempt(label: str, targets: str, make: Callable[[], Path]) -> Outcome:
+def attempt(label: str, targets: str, make: Callable[[], Path]) -> Outcome:
     start = time.monotonic()
     try:
         path, note = make(), targets
@@ -104,8 +106,8 @@ def _attempt(label: str, targets: str, make: Callable[[], Path]) -> Outcome:
     return Outcome(label, time.monotonic() - start, path, note)
 
 
-def table(outcomes: Sequence[Outcome], out: Path) -> str:
-    rows = [("", "", "Size", "Time", "Targets, or why not")]
+def table(outcomes: Sequence[Outcome], out: Path, notes: str = "Targets, or why not") -> str:
+    rows = [("", "", "Size", "Time", notes)]
     for outcome in outcomes:
         size = f"{outcome.path.stat().st_size / 1e6:.2f} MB" if outcome.path else ""
         status = "built" if outcome.path else "FAILED"

@@ -11,6 +11,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from .. import ROOT, BuildError
 from ..matrix import variants
@@ -19,10 +20,14 @@ from ..matrix.platforms import PLATFORMS
 from ..matrix.variants import Matrix, Variant
 from ..package.index import write_index
 from ..support.project import RELEASE
-from ..support.system import say
+from ..support.system import max_jobs, say
 from .pins import update_pins
 
+if TYPE_CHECKING:
+    from ..package import container
+
 SUPPORT_PAGE = ROOT / "docs" / "support.md"
+_BUILDING = ("build", "release", "images")
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
@@ -36,10 +41,12 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     release = commands.add_parser("release", help="rehearse a release in build/release/")
     release.add_argument("--step", choices=["build", "assemble", "index", "install"])
     for both in (build, release):
-        both.add_argument("names", nargs="*", help="such as cu118, base, base-windows or all")
         both.add_argument("--container", action="store_true", help="build the wheels in images")
-        both.add_argument("--engine", choices=["docker", "podman"], help="default: the one there")
-        both.add_argument("--base-image", help="a Debian image to build the images on")
+    images = commands.add_parser("images", help="compare wheels built in images with local ones")
+    images.set_defaults(container=True)
+    for command in (build, release, images):
+        command.add_argument("names", nargs="*", help="such as cu118, base, base-windows or all")
+        _add_engine_options(command)
     commands.add_parser("develop", help="compile the host library into warp_rnnt/_lib")
     index = commands.add_parser("index", help="write a static package index")
     index.add_argument("--dist", type=Path, default=ROOT / "dist", help="default: dist/")
@@ -52,18 +59,30 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     commands.add_parser("docs", help="rewrite the support table and the version pins")
 
     options = parser.parse_args(arguments)
-    if options.command in ("build", "release"):
-        if (options.engine or options.base_image) and not options.container:
-            parser.error("--engine and --base-image need --container")
+    if options.command in _BUILDING:
+        given = options.engine or options.base_image or options.build_option or options.run_option
+        if given and not options.container:
+            parser.error("--engine, --base-image, --build-option and --run-option need --container")
         if (sys.platform, platform.machine()) != ("linux", "x86_64"):
             raise BuildError("The toolchains run on x86_64 Linux. Here, use `pip install .`.")
         variants.index_url()  # refuses a bad one
+        max_jobs()  # likewise
     if options.command == "build":
         options.orders = plan(known, options.names, os.environ)
     elif options.command == "release":
         # A release has the matrix's own targets, whatever TORCH_CUDA_ARCH_LIST says.
         options.orders = plan(known, options.names or ["all"], {}, options.step != "build")
+    elif options.command == "images":
+        options.orders = plan(known, options.names or ["all"], os.environ, with_base=False)
     return options
+
+
+def _add_engine_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--engine", choices=["docker", "podman"], help="default: the one there")
+    command.add_argument("--base-image", help="a Debian image to build the images on")
+    for verb, example in (("build", "--network=host"), ("run", "--memory=8g")):
+        about = f"for the engine's `{verb}`, as in --{verb}-option={example}; may be repeated"
+        command.add_argument(f"--{verb}-option", action="append", default=[], help=about)
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -79,13 +98,15 @@ def main(arguments: Sequence[str]) -> None:
 
 def _run(options: argparse.Namespace) -> None:
     known = variants.load()
-    if options.command in ("build", "release"):
-        from ..package import container, wheels
+    if options.command == "images":
+        from .images import compare
+
+        compare(options.orders, _container_builder(options))
+    elif options.command in ("build", "release"):
+        from ..package import wheels
         from . import build, release
 
-        how: build.Builder = wheels.build_wheel
-        if options.container:
-            how = container.Builder(options.engine, options.base_image)
+        how = _container_builder(options) if options.container else wheels.build_wheel
         if options.command == "build":
             build.build(known, options.orders, options.out, how, trial=not options.no_trial)
         else:
@@ -113,6 +134,13 @@ def _run(options: argparse.Namespace) -> None:
     else:
         SUPPORT_PAGE.write_text(support_page(known))
         update_pins()
+
+
+def _container_builder(options: argparse.Namespace) -> container.Builder:
+    from ..package import container
+
+    engine = container.find_engine(options.engine)
+    return container.Builder(engine, options.base_image, options.build_option, options.run_option)
 
 
 def release_jobs(matrix: Matrix, tag: str | None) -> str:

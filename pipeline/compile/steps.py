@@ -13,14 +13,13 @@ from pathlib import Path
 
 from .. import BuildError
 from ..support.cache import cached
-from ..support.system import run, say, write_tree
+from ..support.system import max_jobs, run, say, write_tree
 
 MODULE = "gpu/kernels/module.cu"  # all device code is this one translation unit
 
 Files = Mapping[str, bytes]
 
-_JOBS = os.environ.get("MAX_JOBS", "")
-_SLOTS = threading.Semaphore((_JOBS.isdecimal() and int(_JOBS)) or os.cpu_count() or 1)
+_JOBS = threading.Semaphore(max_jobs())
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ Runner = Callable[[Step], bytes]
 
 def run_afresh(step: Step) -> bytes:
     """Runs in a scratch folder, by relative names, so that no path reaches the output."""
-    with _SLOTS, tempfile.TemporaryDirectory(prefix="warp-rnnt-") as scratch:
+    with _JOBS, tempfile.TemporaryDirectory(prefix="warp-rnnt-") as scratch:
         write_tree(Path(scratch), step.inputs)
         env = {**(os.environ if step.env is None else step.env), "TMPDIR": scratch}
         say(f"{step.label}: compiling {step.output}")

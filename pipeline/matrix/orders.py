@@ -23,7 +23,7 @@ class Order:
 
     @property
     def label(self) -> str:
-        return self.product.label if isinstance(self.product, Platform) else self.product.name
+        return self.product.label
 
 
 def plan(

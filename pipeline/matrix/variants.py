@@ -67,6 +67,11 @@ class Variant:
     tags = ("any",)
 
     @property
+    def label(self) -> str:
+        """Its name on the command line."""
+        return self.name
+
+    @property
     def package(self) -> str:
         """The one top-level folder of its wheel."""
         return f"warp_rnnt_{self.name}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 import subprocess
 import uuid
@@ -30,7 +31,7 @@ def run(
     """Runs a program and returns its output or, if `live`, lets the terminal have it."""
     words = [str(word) for word in command]
     try:
-        done = subprocess.run(
+        process = subprocess.Popen(
             words,
             cwd=cwd,
             env=env,
@@ -41,16 +42,33 @@ def run(
         )
     except OSError as error:
         raise BuildError(f"Cannot run {words[0]}: {error.strerror}.") from None
-    output = done.stdout or ""
-    if done.returncode:
+    with process:
+        try:
+            output = process.communicate()[0] or ""
+        except KeyboardInterrupt:
+            # subprocess.run would kill it, and a killed `podman build` leaves its step running.
+            process.terminate()
+            process.communicate()
+            raise
+    if process.returncode:
         raise BuildError(
-            f"{Path(words[0]).name} failed with status {done.returncode}.\n"
+            f"{Path(words[0]).name} failed with status {process.returncode}.\n"
             f"$ {shlex.join(words)}\n{output}".rstrip()
         )
     return output
 
 
+def max_jobs() -> int:
+    """How many compilers may run at once."""
+    text = os.environ.get("MAX_JOBS", "").strip()
+    if text and not text.isdecimal():
+        raise BuildError(f"MAX_JOBS is {text!r}. Set it to a number of compilers, or unset it.")
+    return int(text or 0) or os.cpu_count() or 1
+
+
 def in_parallel(work: Callable[[_In], _Out], items: Iterable[_In], threads: int = 32) -> list[_Out]:
+    if threads == 1:  # in the caller's thread, where Ctrl-C can unwind the work
+        return [work(item) for item in items]
     # Unlike those of concurrent.futures, these threads do not keep an interrupted build alive.
     with ThreadPool(threads) as pool:
         return pool.map(work, items, chunksize=1)

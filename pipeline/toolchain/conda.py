@@ -14,7 +14,9 @@ from pathlib import Path
 
 import rattler
 
-CHANNEL = rattler.Channel("conda-forge")
+# conda's own variable for a mirror: the address under which conda-forge/ is found.
+MIRROR = os.environ.get("CONDA_CHANNEL_ALIAS", "").rstrip("/")
+CHANNEL = rattler.Channel(f"{MIRROR}/conda-forge" if MIRROR else "conda-forge")
 
 
 def locked(line: str) -> rattler.RepoDataRecord:
@@ -49,6 +51,7 @@ async def install(cache: str, platform: str, prefix: str, *packages: str) -> Non
         execute_link_scripts=False,
         show_progress=sys.stderr.isatty(),
     )
+    shutil.rmtree(Path(prefix, "conda-meta"))  # it records the mirror's address, with any password
     # conda leaves a package's licences in the download, which an image does not keep.
     for record in records:
         name = record.name.source

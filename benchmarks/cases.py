@@ -19,6 +19,8 @@ from torch import Tensor
 from workloads import Workload
 
 OURS, RELEASE = "ours", "release"
+# A row may take this many times the release's time, unless its case says otherwise.
+NO_SLOWER = 1.05
 
 # One forward and backward pass: the costs, then the gradients.
 Result = Tuple[Tensor, Sequence[Tensor]]
@@ -98,6 +100,8 @@ class Case(abc.ABC):
     threads: int | None = None
     host_only: bool = False  # Stop the clock when the step returns, without waiting for the GPU.
     rate_peers: bool = False  # Compare every entrant with float64, not only the first.
+    over_release: float = NO_SLOWER  # The target for our time over the release's.
+    once: bool = False  # A step takes so long that the one which is checked is also the one timed.
 
     @abc.abstractmethod
     def inputs(self, draw: Draw) -> Any: ...
@@ -105,6 +109,14 @@ class Case(abc.ABC):
     @abc.abstractmethod
     def errors(self, inputs: Any, result: Result) -> Errors:
         """Against float64: the worst relative error of a cost, and of a gradient in norm."""
+
+    def missing(self) -> str | None:
+        """A file that the inputs need and that is not there, and where to get it."""
+        return None
+
+    def note(self, inputs: Any) -> str:
+        """What explains our time on these inputs, for the list of kernels."""
+        return ""
 
     def as_checked(self) -> Case:
         """This case without anything random, such as dropout."""

@@ -51,9 +51,16 @@ class Bench:
         """One step's costs and its gradients' norms, to compare with other entrants'."""
         case = case.as_checked()
         inputs = case.inputs(Draw(self.device))
-        costs, gradients = result = entrant.prepare(case, inputs)()
+        step, results = entrant.prepare(case, inputs), []
+        start = time.perf_counter()
+        extra = self._extra_bytes(lambda: results.append(step()))
+        self._synchronise()
+        ms = 1e3 * (time.perf_counter() - start)
+        costs, gradients = result = results[0]
         norms = [x.norm().item() for x in gradients if x.is_floating_point()]
         figures: Figures = {"values": costs.tolist() + norms}
+        if case.once:
+            figures.update({"ms": ms, "extra bytes": extra})
         if in_float64:
             errors = zip(("cost error", "gradient error"), case.errors(inputs, result))
             figures.update((name, error) for name, error in errors if error is not None)
@@ -107,6 +114,9 @@ class Bench:
                 total[key] += amount / len(steps)
         return totals
 
+    def note(self, case: Case) -> str:
+        return case.note(case.inputs(Draw(self.device)))
+
     def release_memory(self) -> None:
         """Makes room on the GPU for the next library."""
         if self.on_gpu:
@@ -137,7 +147,7 @@ class Bench:
         if self.on_gpu:
             torch.cuda.synchronize()
 
-    def _extra_bytes(self, step: Step) -> int | None:
+    def _extra_bytes(self, step: Callable[[], object]) -> int | None:
         """The peak of memory during a step, less what was in use before it."""
         if self.on_gpu:
             # Requested bytes leave out the allocator's rounding.

@@ -107,6 +107,8 @@ def _kernels(row: Row) -> Iterator[str]:
     busy, idle = (sum(kernel[key] for kernel in kernels.values()) for key in ("ms", "idle ms"))
     step = row["results"][OURS]["ms"]
     yield f"{row['name']}: {busy:.3f} ms busy of {step:.3f}; {idle:.3f} idle under the profiler"
+    if row.get("note"):
+        yield row["note"]
     yield "      ms  idle before  launches"
     heaviest = sorted(kernels.items(), key=lambda item: -item[1]["ms"] - item[1]["idle ms"])
     for name, k in heaviest[:12]:
@@ -136,7 +138,9 @@ def text(run: Row) -> Iterator[str]:
     yield f"Targets: {', '.join(counts)}."
     if RELEASE in run["libraries"]:
         slower = [row["name"] for row in rows if _misses(row, RELEASE)]
-        yield f"Over 5% slower than the release: {', '.join(slower) or 'no row'}."
+        yield f"Too slow beside the release: {', '.join(slower) or 'no row'}."
+    for need, names in run["left out"].items():
+        yield f"Left out for lack of {need}: {', '.join(names)}."
 
 
 def _misses(row: Row, word: str) -> bool:

@@ -25,27 +25,20 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 import libraries
 import report
 import torch
-from cases import OURS, RELEASE, Case, Entrant, Target
+from cases import NO_SLOWER, OURS, RELEASE, Case, Entrant, Target
 from measure import Bench
 from report import Row
 from workers import Failure, Worker
-from workloads import Workload, Workloads
+from workloads import TRAINED, Workload, Workloads, at_least_one
 
-SUITES = ["changing", "loss", "joint", "tdt", "pruned", "align", "cpu", "sweep"]
+SUITES = sorted(path.stem for path in Path(__file__).with_name("suites").glob("[a-z]*.py"))
 # A slower peer gets one turn. Shorter steps vary with the host's scheduling.
 NOISY_MS = 10
 # Only a result that is plainly not the loss goes untimed: float32 peers drift far on long input.
 WRONG = 0.05
-# No row may take longer than this many times the release's.
-NO_SLOWER = 1.05
 
 
 def parse_arguments() -> argparse.Namespace:
-    def count(text: str) -> int:
-        if int(text) < 1:
-            raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
-        return int(text)
-
     def folder(text: str) -> str:
         return str(Path(text).resolve())
 
@@ -61,11 +54,12 @@ def parse_arguments() -> argparse.Namespace:
     add("--release", type=folder, metavar="DIR", help="where `pip install --target` put a release")
     add("--old-warp-rnnt", type=folder, metavar="DIR", help="likewise warp-rnnt 0.7.0")
     add("--shapes", metavar="CSV", help="LibriSpeech's lengths, in the columns frames and labels")
-    add("--shrink", type=count, default=1, metavar="K", help="divide N, T and U by K, for a try")
-    add("--batches", type=count, help="new shapes to time; default 100, on a CPU 10")
-    add("--turns", type=count, default=2, help="that each entrant gets; the best counts")
+    add("--trained", type=Path, default=TRAINED, metavar="DIR", help="default: build/trained")
+    add("--shrink", type=at_least_one, default=1, metavar="K", help="divide N, T and U by K")
+    add("--batches", type=at_least_one, help="new shapes to time; default 100, on a CPU 10")
+    add("--turns", type=at_least_one, default=2, help="for each entrant; the best counts")
     add("--kernels", action="store_true", help="also profile our kernels and the gaps between them")
-    add("--limit", type=count, metavar="S", help="seconds per result; default 30, on a CPU 600")
+    add("--limit", type=at_least_one, metavar="S", help="per result; default 30 s, on a CPU 600")
     add("--json", type=Path, metavar="FILE", help="also write all results here, row by row")
     arguments = parser.parse_args()
     on_gpu = arguments.device == "cuda"
@@ -99,7 +93,7 @@ def with_release(case: Case) -> Case:
     ours, *others = case.entrants
     twin = replace(ours, name=RELEASE, library=RELEASE)
     times = ["", " seen"] if case.changing else [""]
-    targets = [Target(f"{OURS}{kind} / {RELEASE}{kind}", at_most=NO_SLOWER) for kind in times]
+    targets = [Target(f"{OURS}{x} / {RELEASE}{x}", at_most=case.over_release) for x in times]
     return replace(case, entrants=(ours, twin, *others), targets=(*case.targets, *targets))
 
 
@@ -148,13 +142,13 @@ class Session:
         """Each entrant's best turn. They take turns, so that a slow spell of the host hits all."""
         entrants = [entrant for entrant in case.entrants if entrant.library in self.workers]
         results: dict[str, Row] = {e.name: {"library": e.library} for e in entrants}
-        turns = self.arguments.turns
-        for turn in range(2 * turns):
+        turns, allowed = self.arguments.turns, max(case.over_release, NO_SLOWER)
+        for turn in range(1 if case.once else 2 * turns):
             if turn >= turns:
                 # One slow spell can pass for a regression, so we and the release try again.
                 ours, release = results[OURS], results.get(RELEASE, {})
                 times = [key for key in ("ms", "seen ms") if key in ours and key in release]
-                if all(ours[key] <= NO_SLOWER * release[key] for key in times):
+                if all(ours[key] <= allowed * release[key] for key in times):
                     break
                 entrants = entrants[:2]
             for entrant in entrants[:: -1 if turn % 2 else 1]:
@@ -165,7 +159,8 @@ class Session:
                 try:
                     if turn == 0 and not entrant.yardstick:
                         self._check(case, entrant, results)
-                    for key, value in self._time(case, entrant, turn).items():
+                    figures = {} if case.once else self._time(case, entrant, turn)
+                    for key, value in figures.items():
                         result[key] = value and min(value, result.get(key) or value)
                 except Failure as failure:
                     lost = {"failure": failure.kind, "detail": failure.detail}
@@ -220,19 +215,27 @@ def measure_all(session: Session, cases: list[Case], run: Row, save: Callable[[]
     # Last, since the profiler slows every later launch in its process.
     for case, row in zip(cases, rows):
         if session.arguments.kernels and row["figures"]:
-            batches = [case.workload] * 4
+            batches = [case.workload] * (2 if case.once else 4)
             if case.changing:
                 batches = session.batches(case, 21, case.name, "profile")
             row["kernels"] = session.ask(OURS, case, Bench.kernels, case, batches)
+            row["note"] = session.ask(OURS, case, Bench.note, case)
             session.ask(OURS, case, Bench.release_memory)
             save()
 
 
 def main() -> int:
     arguments = parse_arguments()
-    workloads = Workloads(arguments.shapes, arguments.shrink)
-    cases = choose_cases(arguments, workloads)
-    run: Row = {"command": shlex.join(sys.argv), "copy bandwidth": {}, "rows": []}
+    workloads = Workloads(arguments.shapes, arguments.shrink, arguments.trained)
+    run: Row = {"command": shlex.join(sys.argv), "copy bandwidth": {}, "rows": [], "left out": {}}
+    cases = []
+    for case in choose_cases(arguments, workloads):
+        if case.missing():
+            run["left out"].setdefault(case.missing(), []).append(case.name)
+        else:
+            cases.append(case)
+    if not cases:
+        raise SystemExit(f"These rows need {'; and '.join(run['left out'])}. See --trained.")
 
     def save() -> None:
         if arguments.json:

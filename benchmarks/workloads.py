@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import csv
 import random
 import re
@@ -10,6 +11,9 @@ from pathlib import Path
 from typing import Sequence, Tuple
 
 Sizes = Sequence[Tuple[int, int]]  # (T, U) of each utterance
+
+# Where train.py and record_parakeet.py write, and run.py reads.
+TRAINED = Path(__file__).resolve().parents[1] / "build" / "trained"
 
 
 @dataclass(frozen=True)
@@ -37,10 +41,11 @@ class Workloads:
     """Makes every workload of a run, with N, T and U divided by `shrink`.
 
     LibriSpeech's lengths, subsampled four times and in 500 word pieces, are read from the CSV file
-    `shapes`, or else drawn to resemble them.
+    `shapes`, or else drawn to resemble them. `trained` is the folder of the trained models.
     """
 
-    def __init__(self, shapes: str | None = None, shrink: int = 1) -> None:
+    def __init__(self, shapes: str | None = None, shrink: int = 1, trained: Path = TRAINED) -> None:
+        self.trained = trained
         self._corpus = _read_corpus(shapes) if shapes else _draw_corpus()
         self._halved = [((t + 1) // 2, (u + 1) // 2) for t, u in sorted(self._corpus)]
         self._shrink = shrink
@@ -51,6 +56,7 @@ class Workloads:
             "long": self.full(16, 1500, 299, 50),
             "libri": self.libri(30, 500),
         }
+        self.medium = self.ranged(128, (227, 244), (40, 96), 1024)
         # With the vocabularies of Parakeet's models. Durations add columns to these.
         self.parakeet = {
             "V=1025": self.full(16, 200, 60, 1025),
@@ -104,6 +110,13 @@ class Workloads:
 
         kept = sizes[: divided(len(sizes))]
         return Workload([(divided(t), divided(u)) for t, u in kept], vocabulary)
+
+
+def at_least_one(text: str) -> int:
+    """A count or a size on the command line."""
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
+    return int(text)
 
 
 def _draw_corpus() -> Sizes:

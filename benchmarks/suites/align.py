@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Callable
 
 import libraries
 import torch
 from cases import ACCURATE, OURS, Case, Draw, Entrant, Errors, Result, Step, Target, relative_error
 from lattices import lattice_of
+from libraries import Loss
 from reference import Batch
+from torch import Tensor
 from workloads import Workloads
 
-from suites.joint import Inputs, JointCase
+from suites.joint import FRESH, Inputs, JointCase
 from suites.tdt import DURATIONS
 
 
@@ -39,13 +41,32 @@ class JointAlignCase(JointCase):
 
     def errors(self, inputs: Inputs, result: Result) -> Errors:
         encoder, predictor, weight, bias = (x.detach().double() for x in inputs[:4])
-        emitted = result[1][0][0].long()
+        emitted, lasting = (x[0].long() for x in result[1])
+        (count, _), tokens = self.workload.sizes[0], self.workload.vocabulary
         frames, labels = (torch.arange(n, device=emitted.device) for n in self.workload.sizes[0])
+        # The cell where a blank may start at each frame, and then each label's cell.
         t = torch.cat([frames, emitted])
         u = torch.cat([torch.searchsorted(emitted, frames, right=True), labels])
-        symbols = torch.cat([torch.full_like(frames, len(weight) - 1), inputs.labels[0].long()])
-        rows = ((encoder[0, t] + predictor[0, u]).tanh() @ weight.t() + bias).log_softmax(1)
-        return relative_error([result[0][0]], [-rows.gather(1, symbols[:, None]).sum()]), None
+        symbols = torch.cat([torch.full_like(frames, tokens - 1), inputs.labels[0].to(frames)])
+        hidden = getattr(torch, self.activation)(encoder[0, t] + predictor[0, u])
+        logits = hidden @ weight.t() + bias
+        weights = logits[:, :tokens].log_softmax(1).gather(1, symbols[:, None])
+        durations = self.durations or (0, 1)
+        weights = weights + logits[:, tokens:].log_softmax(1) if self.durations else weights
+        arcs = weights.expand(-1, len(durations)).tolist()
+        score = sum(row[durations.index(d)] for row, d in zip(arcs[count:], lasting.tolist()))
+        # A path does not say how long its blanks last, so take the best between each two labels.
+        for start, end in zip([0, *(emitted + lasting).tolist()], [*emitted.tolist(), count]):
+            best = {start: 0.0}
+            for frame in range(start + 1, end + 1):
+                steps = [(frame - d, i) for i, d in enumerate(durations) if 0 < d <= frame - start]
+                best[frame] = max(best[before] + arcs[before][i] for before, i in steps)
+            score += best[end]
+        return relative_error([result[0][0]], [torch.tensor(-score, dtype=torch.float64)]), None
+
+    def forward(self, inputs: Inputs, joint: Loss) -> Callable[[], Tensor]:
+        step = _joint_align(self, inputs)
+        return lambda: step()[0]
 
 
 def _align(case: AlignCase, batch: Any) -> Step:
@@ -62,23 +83,27 @@ def _forward(case: AlignCase, batch: Any) -> Step:
 def _joint_align(case: JointAlignCase, inputs: Inputs) -> Step:
     vocabulary = case.workload.vocabulary
     module = libraries.imported("warp_rnnt").TransducerJoint
-    joint = module(case.width, vocabulary, blank=vocabulary - 1).to(inputs.encoder)
+    joint = module(case.width, vocabulary, activation=case.activation, **case.options(inputs))
+    joint.to(inputs.encoder)
     joint.load_state_dict({"weight": inputs.weight, "bias": inputs.bias})
 
     def step() -> Result:
         path = joint.align(*inputs[:2], *inputs[4:])
-        return -path.score, [path.frames]
+        return -path.score, [path.frames, path.durations]
 
     return step
+
+
+JOINT_ALIGN = Entrant(OURS, OURS, _joint_align)
 
 
 def cases(workloads: Workloads, device: str) -> list[Case]:
     entrants = Entrant(OURS, OURS, _align), Entrant("forward", OURS, _forward, yardstick=True)
     targets = Target("ours / forward", at_most=1.5), ACCURATE[0]
     tdt, speech = workloads.parakeet["V=1025"], workloads.full(1, 15000, 4000, 1025)
-    joint, lean = (Entrant(OURS, OURS, _joint_align),), (Target("MiB", at_most=4096),)
+    joint, lean = (JOINT_ALIGN,), (Target("MiB", at_most=4096),)
     return [
         *(AlignCase(f"align/{n}", w, entrants, targets) for n, w in workloads.standard.items()),
         AlignCase("align/tdt", tdt, entrants, targets, durations=DURATIONS),
-        JointAlignCase("align/20-minutes", speech, joint, lean, width=640),
+        JointAlignCase("align/20-minutes", speech, joint, lean, width=640, over_release=FRESH),
     ]

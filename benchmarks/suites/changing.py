@@ -23,7 +23,7 @@ def cases(workloads: Workloads, device: str) -> list[Case]:
         loss.LossCase("loss", bucket(16, 29), (loss.LOSS, loss.NOTHING), light),
         tdt.JumpCase("tdt", bucket(16, 29), (tdt.TDT,)),
         fused("small-joint", bucket(4, 500), (joint.FUSED, joint.PLAIN), (joint.NEVER_SLOWER,)),
-        fused("joint", bucket(32, 1025), (joint.FUSED,)),
+        fused("joint", bucket(32, 1025), (joint.FUSED,), over_release=joint.FRESH),
     ]
     rows = [
         *both_places,

@@ -5,10 +5,10 @@ from __future__ import annotations
 from functools import partial
 
 import torch
-from cases import ACCURATE, Case, Target
+from cases import ACCURATE, NO_SLOWER, Case, Target
 from workloads import Workloads
 
-from suites.joint import FUSED, NEVER_SLOWER, PLAIN, JointCase
+from suites.joint import FRESH, FUSED, NEVER_SLOWER, PLAIN, JointCase
 from suites.loss import LOSS, TORCHAUDIO, LossCase, faster
 
 
@@ -24,7 +24,7 @@ def cases(workloads: Workloads, device: str) -> list[Case]:
             row(f"cpu/{name}", targets=(*targets, Target("gain", 1.6)), threads=2, baseline=one)
         )
     joint = partial(JointCase, entrants=(FUSED, PLAIN), targets=(NEVER_SLOWER,), threads=2)
-    return rows + [
-        joint(f"cpu/joint-V={v}", workloads.full(4, 150, 39, v), dtype=torch.float32)
-        for v in (28, 500, 1025)
-    ]
+    for v, over in (28, NO_SLOWER), (500, FRESH), (1025, FRESH):
+        batch = workloads.full(4, 150, 39, v)
+        rows.append(joint(f"cpu/joint-V={v}", batch, dtype=torch.float32, over_release=over))
+    return rows

@@ -9,11 +9,12 @@ from __future__ import annotations
 import contextlib
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import libraries
 import torch
 from cases import (
+    NO_SLOWER,
     OURS,
     Case,
     Draw,
@@ -35,6 +36,9 @@ from suites.loss import faster
 from suites.tdt import DURATIONS, tdt
 
 SUB_BATCH = 4  # `fused_batch_size` in NeMo's Conformer recipes, whose batches have 16 utterances
+# Over the release, for a fresh layer in a batch large enough that bounds are tried.
+FRESH = 1.15
+PRODUCT_ROWS = 2**22  # The yardstick's product is made in parts of at most this many cells.
 
 
 class Inputs(NamedTuple):
@@ -57,7 +61,6 @@ class JointCase(Case):
     dropout: float = 0.0
     durations: tuple[int, ...] = ()
     window: int = 0  # Frames in which each label may be emitted; 0 is all.
-    trained: bool = False
 
     def as_checked(self) -> Case:
         return replace(self, dropout=0.0)
@@ -74,36 +77,43 @@ class JointCase(Case):
     def inputs(self, draw: Draw) -> Inputs:
         n, t, u, v = self.workload.shape
         columns, std = v + len(self.durations), (3 * self.width) ** -0.5
-        inputs = Inputs(
+        return Inputs(
             draw.normal("encoder", n, t, self.width, dtype=self.dtype),
             draw.normal("predictor", n, u + 1, self.width, dtype=self.dtype),
             draw.normal("weight", columns, self.width, std=std),
             draw.normal("bias", columns, std=std),
             *draw.integers(self, 0, v - 1),
         )
-        if self.trained:
-            self._train(inputs)
-        return inputs
 
-    @torch.no_grad()
-    def _train(self, inputs: Inputs) -> None:
-        """Makes a ReLU joint sure of one alignment, as a trained model is.
+    def note(self, inputs: Inputs) -> str:
+        """The cost, and the rows of the forward pass's products, as the profiler sees them."""
+        forward, activities = (
+            self.forward(inputs, libraries.ours_fused),
+            [torch.profiler.ProfilerActivity.CPU],
+        )
+        with torch.profiler.profile(activities=activities, record_shapes=True) as profile:
+            costs = forward()
+        first_factor = {"aten::mm": 0, "aten::addmm": 1}
+        rows = [
+            event.input_shapes[first_factor[event.name]][0]
+            for event in profile.events()
+            if event.name in first_factor
+        ]
+        nats = costs.sum().item() / int(inputs.labels_lengths.sum())
+        share = sum(rows) / self.workload.live_cells
+        return f"{nats:.3g} nats a label; whole rows for {share:.1%} of cells, in {len(rows)} tiles"
 
-        The labels fall due evenly. 16 hidden units are active while one is overdue, and lower the
-        blank's logit; 16 more are active otherwise, and raise it. So only the cells of one path,
-        about 2% of all, have a gradient worth computing.
-        """
-        encoder, predictor, weight, bias, _, frames, labels = inputs
-        t, u = (torch.arange(x.shape[1], device=x.device) for x in (encoder, predictor))
-        due = torch.minimum((t + 1) * labels[:, None] // (frames[:, None] - 1), labels[:, None])
-        signs = torch.tensor([1, -1], device=t.device).repeat(16)
-        encoder[..., :32] = signs * due[..., None]
-        predictor[..., :32] = -signs * (u[:, None] + 0.5)
-        blank = self.workload.vocabulary - 1
-        weight[:, :32] = 0
-        weight[blank, :32] = -3 * signs
-        if self.durations:
-            bias[blank + 1 + self.durations.index(1)] = 24
+    def forward(self, inputs: Inputs, joint: Loss) -> Callable[[], Tensor]:
+        options = {"activation": self.activation, "dropout": self.dropout, **self.options(inputs)}
+        autocast: Any = partial(torch.autocast, inputs.encoder.device.type, dtype=self.dtype)
+        if self.dtype == torch.float32:
+            autocast = contextlib.nullcontext
+
+        def costs() -> Any:
+            with autocast():
+                return joint(*inputs, **options)
+
+        return costs
 
     def errors(self, inputs: Inputs, result: Result) -> Errors:
         (costs, gradients), checked = result, self.checked()
@@ -129,14 +139,10 @@ class JointCase(Case):
 
 
 def _prepare(joint: Loss, case: JointCase, inputs: Inputs) -> Step:
-    options = {"activation": case.activation, "dropout": case.dropout, **case.options(inputs)}
-    autocast: Any = partial(torch.autocast, inputs.encoder.device.type, dtype=case.dtype)
-    if case.dtype == torch.float32:
-        autocast = contextlib.nullcontext
+    forward = case.forward(inputs, joint)
 
     def step() -> Result:
-        with autocast():
-            costs = joint(*inputs, **options)
+        costs = forward()
         return costs.detach(), torch.autograd.grad(costs.sum(), inputs[:4])
 
     return step
@@ -171,9 +177,21 @@ def _one_product(case: JointCase, inputs: Inputs) -> Step:
     """The live cells' logits, with the columns padded to a multiple of 8, as cuBLAS likes."""
     weight = functional.pad(inputs.weight.detach(), (0, 0, 0, -len(inputs.weight) % 8))
     weight = weight.to(case.dtype)
-    hidden = weight.new_empty(case.workload.live_cells, case.width).uniform_(-1, 1)
+    parts = -(-case.workload.live_cells // PRODUCT_ROWS)
+    hidden = weight.new_empty(case.workload.live_cells // parts, case.width).uniform_(-1, 1)
     logits = weight.new_empty(len(hidden), len(weight))
-    return lambda: (torch.mm(hidden, weight.t(), out=logits), ())
+
+    def step() -> Result:
+        for _ in range(parts):
+            torch.mm(hidden, weight.t(), out=logits)
+        return logits, ()
+
+    return step
+
+
+def _prepare_on_device(joint: Loss, case: JointCase, inputs: Inputs) -> Step:
+    """With the labels and lengths beside the states, as peers need them."""
+    return _prepare(joint, case, Inputs(*(x.to(inputs.encoder.device) for x in inputs)))
 
 
 def _without_windows(case: JointCase, inputs: Inputs) -> Step:
@@ -181,10 +199,16 @@ def _without_windows(case: JointCase, inputs: Inputs) -> Step:
 
 
 def _entrant(name: str, library: str, joint: Loss, *loss: Loss, **options: Any) -> Entrant:
-    return Entrant(name, library, partial(_prepare, partial(joint, *loss, **options)))
+    prepare = _prepare if library == OURS else _prepare_on_device
+    return Entrant(name, library, partial(prepare, partial(joint, *loss, **options)))
+
+
+def products(times: float) -> Target:
+    return Target("ours / one product", at_most=times)
 
 
 FUSED = _entrant(OURS, OURS, libraries.ours_fused)
+LENGTHS_ON_GPU = Entrant("GPU lengths", OURS, partial(_prepare_on_device, libraries.ours_fused))
 PLAIN = _entrant("plain", OURS, _plain, _our_loss)
 NEVER_SLOWER = Target("ours / plain", at_most=1)
 PRODUCT = Entrant("one product", OURS, _one_product, yardstick=True)
@@ -211,68 +235,63 @@ wide = partial(JointCase, width=640, activation="relu", dropout=0.1)
 def cases(workloads: Workloads, device: str) -> list[Case]:
     libri, chars = workloads.standard["libri"], workloads.standard["chars"]
     v1025, v8193 = workloads.parakeet["V=1025"], workloads.parakeet["V=8193"]
-    medium = workloads.ranged(128, (227, 244), (40, 96), 1024)
+    medium, letters = workloads.medium, replace(workloads.medium, vocabulary=29)
     huge = workloads.ranged(128, (851, 885), (325, 458), 1024)  # Its logits would take 99 GiB.
     short = workloads.ranged(128, (47, 69), (29, 50), 1024)
     bucket = workloads.bucket(16, 1025)
 
-    def products(times: float) -> Target:
-        return Target("ours / one product", at_most=times)
-
     def lean(mebibytes: float) -> Target:
         return Target("MiB", at_most=mebibytes)
 
-    wide_tdt = partial(wide, durations=DURATIONS)
+    fresh = partial(wide, over_release=FRESH)
+    fresh_tdt = partial(fresh, durations=DURATIONS)
     no_windows = Entrant("no windows", OURS, _without_windows, yardstick=True)
     rows: list[Case] = [
         JointCase(
-            "joint/libri", libri, (FUSED, PLAIN, *PLAIN_PEERS), (faster(4), lean(600), NEVER_SLOWER)
+            "joint/libri",
+            libri,
+            (FUSED, PLAIN, *PLAIN_PEERS),
+            (faster(4), lean(600), NEVER_SLOWER),
+            over_release=FRESH,
         ),
-        wide(
+        fresh(
             "joint/medium",
             medium,
             (FUSED, PRODUCT, PLAIN, *BUDGETS, *FUSED_PEERS),
             (products(3.4), NEVER_SLOWER, *ANY_BUDGET, faster(1), lean(1536)),
         ),
-        wide(
-            "joint/medium-trained",
-            medium,
-            (FUSED, PRODUCT, *BUDGETS),
-            (products(3.4), *ANY_BUDGET),
-            trained=True,
-        ),
-        wide(
+        wide("joint/letters", letters, (FUSED,)),
+        fresh(
             "joint/medium-windows",
             medium,
             (FUSED, no_windows),
             (Target("ours / no windows", at_most=1 / 3),),
             window=20,
         ),
-        wide("joint/huge", huge, (FUSED,), (Target("utterances/s", 350), lean(4096))),
-        wide("joint/short", short, (FUSED, PRODUCT, *FUSED_PEERS), (faster(1),)),
-        wide("joint/V=8193", v8193, (FUSED, PLAIN, *FUSED_PEERS), (NEVER_SLOWER, faster(1))),
-        wide_tdt("joint/tdt-V=1025", v1025, (FUSED, PRODUCT, *TDT_PEERS), (faster(1),)),
-        wide_tdt(
+        fresh("joint/huge", huge, (FUSED,), (Target("utterances/s", 350), lean(4096))),
+        fresh("joint/short", short, (FUSED, PRODUCT, *FUSED_PEERS), (faster(1),)),
+        fresh("joint/V=8193", v8193, (FUSED, PLAIN, *FUSED_PEERS), (NEVER_SLOWER, faster(1))),
+        fresh_tdt("joint/tdt-V=1025", v1025, (FUSED, PRODUCT, *TDT_PEERS), (faster(1),)),
+        fresh_tdt(
             "joint/tdt-V=8193",
             v8193,
             (FUSED, PRODUCT, *BUDGETS, *TDT_PEERS),
             (products(1.9), *ANY_BUDGET, faster(1)),
         ),
-        wide_tdt(
-            "joint/tdt-V=8193-trained",
-            v8193,
-            (FUSED, PRODUCT, *BUDGETS),
-            (products(1.9), *ANY_BUDGET),
-            trained=True,
-        ),
         wide("joint/nemo", bucket, (FUSED, *SUB_BATCHES, *FUSED_PEERS), (faster(1),), dropout=0.2),
-        wide_tdt(
-            "joint/nemo-tdt", bucket, (FUSED, *SUB_BATCHES, *TDT_PEERS), (faster(1),), dropout=0.2
+        wide(
+            "joint/nemo-tdt",
+            bucket,
+            (FUSED, *SUB_BATCHES, *TDT_PEERS),
+            (faster(1),),
+            dropout=0.2,
+            durations=DURATIONS,
         ),
     ]
     # Batches that a plain joint handles well: small ones, and those with no padding to leave out.
     small = {"tiny": workloads.full(1, 50, 10, 28), "chars": chars, "N=4": workloads.libri(4, 500)}
     for name, batch in {**small, "V=1025": v1025}.items():
-        row = JointCase(f"joint/{name}", batch, (FUSED, PLAIN), (NEVER_SLOWER,))
+        over = FRESH if batch is v1025 else NO_SLOWER
+        row = JointCase(f"joint/{name}", batch, (FUSED, PLAIN), (NEVER_SLOWER,), over_release=over)
         rows += [row, replace(row, name=f"{row.name}-float32", dtype=torch.float32)]
     return rows

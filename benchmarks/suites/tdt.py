@@ -65,12 +65,13 @@ def cases(workloads: Workloads, device: str) -> list[Case]:
     batches = {"libri": workloads.libri(16, 1025), **workloads.parakeet}
     rows: list[Case] = []
     for name, batch in batches.items():
-        near_plain = Target("ours / RNN-T", at_most={"libri": 1.25, "long": 1.5}.get(name, 1.3))
-        targets = near_plain, Target("gradients of memory", at_most=1.05), *ACCURATE
+        shared = Target("gradients of memory", at_most=1.05), *ACCURATE
+        targets = Target("ours / RNN-T", at_most=1.2), *shared
         entrants = TDT, *others, *(once if name == "V=1025" else ())
         rows.append(JumpCase(f"tdt/{name}", batch, entrants, targets))
         if name != "libri":
             entrants = MULTIBLANK, *others
+            targets = Target("ours / RNN-T", at_most=1.5 if name == "long" else 1.3), *shared
             rows.append(
                 JumpCase(f"tdt/{name}-multiblank", batch, entrants, targets, multiblank=True)
             )

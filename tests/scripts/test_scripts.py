@@ -10,6 +10,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+import torch
 from harness import needs_torch
 
 import warp_rnnt
@@ -19,24 +20,32 @@ pytestmark = [pytest.mark.large, needs_torch(2, 1, "these scripts' interface to 
 
 # Stands in for torchaudio, and misbehaves in another way on each workload.
 UNRULY_PEER = """
-import os, time, warp_rnnt
+import os, signal, warp_rnnt
 
 def rnnt_loss(logits, *targets, **options):
     workload = (logits.shape[1], logits.shape[3], logits.shape[0])
     if workload == (10, 28, 2):
         os._exit(3)
     if workload == (10, 5000, 2):
-        time.sleep(1000)
+        signal.pause()  # until the benchmark ends this process
     return warp_rnnt.rnnt_loss(logits, *targets, from_logits=workload != (94, 50, 1))
 """
-# Stands in for this library: the tests' reference, after a delay far beyond any noise.
+# Stands in for this library: the tests' reference, in a process whose clock moves only when it is
+# read, and by a set time for each loss.
 DELAYED_LIBRARY = """
 import time, reference
 
-__version__, backend = "delayed", str
+__version__, backend, now = "delayed", str, 0.0
+
+def advance(seconds=0.01):
+    global now
+    now += seconds
+    return now
+
+time.perf_counter = advance
 
 def rnnt_loss(scores, *integers, **options):
-    time.sleep({seconds})
+    advance({seconds})
     exact = reference.Reference(reference.Batch(scores, *integers), **options)
     return exact.costs + ((scores - scores.detach()) * exact.gradient()).sum((1, 2, 3))
 """
@@ -92,29 +101,56 @@ def test_the_first_call_is_timed_on_the_back_end_in_use():
     assert re.fullmatch(f"{warp_rnnt.backend('cpu')}: {times}{verdict}", report)
 
 
-def test_every_row_is_right_and_judges_its_targets(tmp_path):
-    flags = "--suites all --shrink 150 --batches 2 --peers flash-rnnt triton-kernel-fused"
-    text, rows = benchmark(flags, tmp_path / "results.json")
-
-    assert list(rows) == python(ROOT / "benchmarks/run.py", "--device", "cpu", "--list").split()
+def check_rows(rows):
     assert all(row["figures"]["cost error"] < 1e-2 for row in rows.values())
     targets = [target for row in rows.values() for target in row["targets"]]
     unmeasured = {target["figure"] for target in targets if target["value"] is None}
-    assert {name for name in unmeasured if "peer" not in name} == {"graph"}
+    assert {name for name in unmeasured if "peer" not in name} <= {"graph"}
+
+
+def test_every_row_is_right_and_judges_its_targets(tmp_path):
+    flags = "--shrink 150 --batches 2 --peers flash-rnnt triton-kernel-fused --trained"
+    text, rows = benchmark(f"--suites all {flags}", tmp_path / "results.json", tmp_path)
+
+    check_rows(rows)
     assert "flash-rnnt: not present" in text and "triton-kernel-fused: not present" in text
+    left_out = ", ".join(re.findall(r"Left out for lack of .*: (.*)\.", text)).split(", ")
+    listed = python(ROOT / "benchmarks/run.py", "--device", "cpu", "--list").split()
+    assert sorted([*rows, *left_out]) == sorted(listed)
+
+    pytest.importorskip("tokenizers")
+    make_models(tmp_path)
+    _, rows = benchmark(flags, tmp_path / "results.json", tmp_path, "--rows", *left_out)
+    assert sorted(rows) == sorted(left_out)
+    check_rows(rows)
 
 
-@pytest.mark.parametrize(("delay", "is_flagged"), [(0, True), (0.1, False)])
-def test_a_row_that_is_slower_than_the_release_is_named(tmp_path, delay, is_flagged):
-    for name, seconds in ("ours", 0.1 - delay), ("release", delay):
+def make_models(folder):
+    """The small model after one step, and random numbers in the shapes of Parakeet's."""
+    python(ROOT / "benchmarks/train.py", "--steps", 1, "--shrink", 64, "--out", folder)
+    for step in 100, 300:
+        shutil.copy(folder / "small-end.pt", folder / f"small-{step}.pt")
+    torch.manual_seed(0)
+    recorded = {"layer": torch.nn.Linear(640, 8198).half().state_dict()}
+    for name, takes, frames, labels in ("15 s", 4, 193, 72), ("25 s", 1, 310, 117):
+        recorded[name] = {
+            "encoder": torch.randn(takes, frames, 640).half(),
+            "predictor": torch.randn(labels + 1, 640).half(),
+            "labels": torch.randint(8192, (labels,)).int(),
+        }
+    torch.save(recorded, folder / "parakeet.pt")
+
+
+@pytest.mark.parametrize(("seconds", "named"), [(1.1, "changing/loss, loss/chars"), (1, "no row")])
+def test_a_row_that_is_slower_than_the_release_is_named(tmp_path, seconds, named):
+    for name, delay in ("ours", seconds), ("release", 1):
         (tmp_path / name / "warp_rnnt").mkdir(parents=True)
-        source = DELAYED_LIBRARY.format(seconds=seconds)
+        source = DELAYED_LIBRARY.format(seconds=delay)
         (tmp_path / name / "warp_rnnt" / "__init__.py").write_text(source)
     flags = "--rows changing/loss loss/chars --shrink 16 --batches 2 --kernels --peers --release"
     text, rows = benchmark(flags, tmp_path / "r.json", tmp_path / "release", path=tmp_path / "ours")
 
-    named = "changing/loss, loss/chars" if is_flagged else "no row"
-    assert f"Over 5% slower than the release: {named}." in text
+    assert f"Too slow beside the release: {named}." in text
     assert all(row["kernels"]["aten::sum"]["launches"] >= 1 for row in rows.values())
 
 
@@ -130,22 +166,21 @@ def test_changing_batches_never_repeat_a_shape_and_ask_for_equal_work():
     assert max(map(sum, sets)) < 1.05 * min(map(sum, sets))
 
 
-def test_the_trained_joint_needs_about_one_cell_of_fifty():
+def test_made_up_speech_without_noise_spells_its_labels():
+    pytest.importorskip("tokenizers")
     program = """
-        import torch, cases, lattices, workloads
-        from suites import joint
-        batch = workloads.Workloads().full(1, 200, 60, 129)
-        for durations in (), joint.DURATIONS:
-            case = joint.wide("", batch, (), trained=True, durations=durations)
-            inputs = case.inputs(cases.Draw("cpu"))
-            hidden = (inputs.encoder[0, :, None] + inputs.predictor[0]).relu().float()
-            logits = torch.nn.functional.dropout(hidden, 0.1) @ inputs.weight.t() + inputs.bias
-            options = {"from_logits": True, **case.options(inputs)}
-            _, shares = lattices.Lattice(logits.double(), inputs.labels[0], **options).occupancies()
-            print(float((sum(shares) > 2**-9 / 61).float().mean()))
+        import json, torch, small_model
+        text, generator = small_model.make_text().to("cpu"), torch.Generator().manual_seed(0)
+        starts, lengths = torch.tensor([5, 900]), (torch.tensor([60, 40]), torch.tensor([12, 7]))
+        speech = text.speak(starts, lengths, (60, 12), 0.0, generator)
+        assert not speech[1, 40:].any()
+        for n, (start, frames, labels) in enumerate(zip(starts, *lengths)):
+            heard = torch.cdist(speech[n, :frames].view(-1, small_model.FEATURES), text.sounds)
+            spelt = text.letters[text.offsets[start] : text.offsets[start + labels]]
+            print(json.dumps([x.unique_consecutive().tolist() for x in (heard.argmin(1), spelt)]))
     """
-    shares = list(map(float, in_benchmarks(textwrap.dedent(program)).split()))
-    assert len(shares) == 2 and all(0.015 < share < 0.03 for share in shares), shares
+    pairs = list(map(json.loads, in_benchmarks(textwrap.dedent(program)).splitlines()))
+    assert len(pairs) == 2 and all(heard == spelt and len(spelt) > 7 for heard, spelt in pairs)
 
 
 def test_the_example_learns_under_torchrun(tmp_path):

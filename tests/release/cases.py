@@ -88,6 +88,12 @@ def calls():
     yield "warp_rnnt.compat.transformers.tdt_loss", (*apart, 4, DURATIONS, 0.125), {}
     yield "warp_rnnt.compat.transformers.rnnt_loss", (*PADDED, 4), {}
 
+    yield "warp_rnnt.align", TDT, {"durations": DURATIONS}
+    yield "warp_rnnt.align", LOG_PROBS, {}
+    fractions = LOGITS, LABELS, LENGTHS[0] / T, LENGTHS[1] / U
+    yield "warp_rnnt.compat.speechbrain.transducer_loss", (*fractions, 0), {}
+    yield "warp_rnnt.compat.speechbrain.transducer_loss", (*fractions, 4, "sum", True), {}
+
 
 def modules():
     """(class, its arguments, its keywords, the arguments of a call), mostly not the defaults."""
@@ -110,7 +116,16 @@ def modules():
     yield nemo + "RNNTLossNumba", (4, "sum", 0.25, 0.5), {}, PADDED
     yield nemo + "TDTLossNumba", (4, DURATIONS), {"sigma": 0.125, "clamp": 0.5}, TDT
     yield nemo + "MultiblankRNNTLossNumba", (7, [2, 3]), {"sigma": 0.125}, TDT
+    yield "warp_rnnt.TransducerLoss", (), {}, LOG_PROBS
 
+
+# (Transformers' class, the options that its loss is given after `fuse`, whether it has LoRA)
+FUSED_MODELS = [
+    ("ParakeetForTDT", {}, False),
+    ("ParakeetForTDT", {"sigma": 0.125}, True),
+    ("ParakeetForRNNT", {}, False),
+    ("NemotronAsrStreamingForRNNT", {}, False),
+]
 
 _AMPERE = {"gpus": ["sm_86"], "cuda_driver": "12.2", "torch": {"version": "2.1.0", "cuda": "12.1"}}
 

@@ -1,12 +1,13 @@
 """Pin a release: write data/<version>/ from the installed package. Never edit an older folder.
 
-Install the release's base wheel and one variant on a machine without a GPU, add the new features to
-cases.py, and run this from tests/, where the checkout does not hide the wheel:
+Install the release's base wheel, one variant, Transformers and PEFT on a machine without a GPU, add
+the new features to cases.py, and run this from tests/, where the checkout does not hide the wheel:
 
     python -m release.record ../dist/warp_rnnt-<version>.tar.gz
 """
 
 import argparse
+import functools
 import json
 import pickle
 import re
@@ -15,8 +16,10 @@ import tarfile
 from pathlib import Path
 
 import torch
+from fuse.helpers import fused_twin, gradients, tiny_batch, tiny_model
 
 import warp_rnnt
+from warp_rnnt._fuse import _TOOLKITS
 
 from . import cases, surface
 from .calls import encode, find, run
@@ -40,6 +43,24 @@ def _modules(folder):
             "attributes": {name: getattr(module, name) for name in attributes},
             **_call(module, call, {}),
         }
+
+
+def _fused_models(folder):
+    """Whole pickles of fused models, each with a batch and the step that it gave."""
+    import peft
+
+    for index, (name, options, has_lora) in enumerate(cases.FUSED_MODELS):
+        model, file = fused_twin(tiny_model(name).eval()), f"fused{index}.pt"
+        batch = tiny_batch(model)
+        if options:
+            model.loss_function = functools.partial(model.loss_function, **options)
+        if has_lora:
+            lora = peft.LoraConfig(r=2, target_modules=["head"], init_lora_weights=False)
+            model = peft.get_peft_model(model, lora)
+        step = gradients(model, model(**batch).loss)
+        model.zero_grad()
+        torch.save({"model": model, "batch": batch, "step": step}, folder / file)
+        yield {"name": name, "file": file, "needs": ["transformers", *["peft"] * has_lora]}
 
 
 def _names():
@@ -72,6 +93,9 @@ def main():
     tables = {
         "names": _names(),
         "modules": _modules(folder),
+        "fused": _fused_models(folder),
+        # A fused model's pickle names its toolkit's file.
+        "toolkits": ({"name": name} for name in _TOOLKITS),
         "calls": ({"name": name, **_call(find(name), *rest)} for name, *rest in cases.calls()),
         "flags": ({"name": name, "flags": flags} for name, flags in surface.flags().items()),
         "variables": ({"name": name} for name in variables),

@@ -69,7 +69,14 @@ def cache_moves_what_builds_keep(folder):
     assert len(list(folder.glob("a-*/b"))) == 1, done.stderr
 
 
+def index_is_where_a_release_says_it_is_served(folder):
+    code = "from pipeline.matrix.variants import index_url; print(index_url())"
+    done = build_step("-c", code, WARP_RNNT_INDEX="https://a.test/simple")
+    assert done.stdout.split() == ["https://a.test/simple"], done.stderr
+
+
 EFFECTS = {
+    "WARP_RNNT_INDEX": index_is_where_a_release_says_it_is_served,
     "WARP_RNNT_VARIANT": variant_overrides_the_choice,
     "WARP_RNNT_BUILD": build_decides_which_compiler_a_source_install_needs,
     "WARP_RNNT_CACHE": cache_moves_what_builds_keep,

@@ -25,16 +25,19 @@ def assert_same(now, before):
             assert abs(one - other) <= limit
 
 
+def takes_any_scores(row):
+    return row["folder"].name in ("1.0.0", "1.1.0")
+
+
 def upgraded(row, keywords):
     """With the changelog's step for 1.2.0: these calls' scores are not log-probabilities."""
     checks = row["name"] in ("warp_rnnt.rnnt_loss", "warp_rnnt.TransducerLoss")
-    earlier = row["folder"].name in ("1.0.0", "1.1.0")
-    return {"from_logits": False, **keywords} if checks and earlier else keywords
+    return {"from_logits": False, **keywords} if checks and takes_any_scores(row) else keywords
 
 
 def upgraded_function(row):
     """Likewise for 0.7.0's Functions, which have no `from_logits`."""
-    if not row["name"].startswith("warp_rnnt.RNNTLoss"):
+    if not (row["name"].startswith("warp_rnnt.RNNTLoss") and takes_any_scores(row)):
         return find(row["name"])
     compact = "Compact" in row["name"]
 

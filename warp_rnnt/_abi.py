@@ -18,6 +18,7 @@ TOO_LARGE, BAD_INDICES = -2, -4
 LOG_WEIGHTS, LOG_PROBS, LOG_SOFTMAX, HAT = range(4)
 TDT, MULTIBLANK = 3, 4
 COSTS, GRADIENT, BEST_PATH = range(3)
+REACHABLE, UNPROVEN, OCCUPIED, MARKED = range(4)
 DTYPES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.float64: 3}
 
 # How many pointers each function takes, by its name without "wrnnt_".
@@ -26,10 +27,10 @@ FUNCTIONS = {
     "forward": 4,
     "backward": 3,
     "device_address": 3,
-    "locate": 4,
-    "select_reachable": 2,
-    "select_occupied": 2,
-    "list_selected": 3,
+    "locate": 5,
+    "joint_bounds": 2,
+    "select": 2,
+    "list_selected": 2,
     "copy_matrices": 3,
     "joint_hidden": 3,
     "joint_scatter": 5,
@@ -50,7 +51,7 @@ def _packer(name: str, *runs: str) -> Callable[..., bytes]:
 _pack_problem = _packer(
     "problem",
     *(f"{'d' if Options.__annotations__[x] is float else 'i'} options.{x}" for x in NATIVE),
-    "i options.goal options.windows",
+    "i options.goal options.windows options.bounds",
     "d options.negligible",
     *(f"i layout.{x}" for x in Layout._fields),
     "i scores.source scores.dtype scores.normalization scores.vocabulary scores.blank",
@@ -77,6 +78,7 @@ def pack_problem(problem: Problem) -> bytes:
         *_native_options(options),
         BEST_PATH if options.best_path else goal,
         problem.has_windows,
+        problem.has_bounds,
         problem.negligible,
         *problem.layout,
         problem.source,
@@ -121,11 +123,14 @@ pack_gradients = _packer(
 )
 pack_joint = _packer(
     "joint",
-    "P encoder predictor seed",
+    "P encoder predictor weight bias seed",
     "d keep_scale",
     "i drop_below activation tanh_from width states_dtype",
 )
-pack_hidden = _packer("hidden", "P units cells ranks", "i first count columns is_only spare")
+pack_selection = _packer(
+    "selection", "P words tallies cells marks", "d round_cost cell_cost", "i rule is_kept"
+)
+pack_hidden = _packer("hidden", "P units cells words", "i first count columns is_only spare")
 pack_copy = _packer(
     "copy",
     "P source target",

@@ -1,36 +1,41 @@
-"""The joint network and the loss in one, a tile of cells at a time.
+"""The joint network and the loss in one, with rows of logits for only the cells that need them.
 
-If the host may wait for the device, tiles hold only live cells, and the backward pass makes logits
-again for only the cells that matter. Otherwise they hold all padded cells. A small batch keeps its
-one tile for the backward pass, and so does no more work than a plain joint.
+A large batch first gives every cell upper bounds, and then makes rows until a sweep proves that the
+other cells cannot matter. If the forward pass's rows fit one tile, it keeps that for the backward
+pass. Otherwise the backward pass makes rows again, for the cells whose gradient is not negligible.
+If the host may not wait for the device, no cell is left out, and not even padding.
 """
 
 from __future__ import annotations
 
 import operator
 from dataclasses import replace
-from typing import NamedTuple, Sequence
+from typing import Iterable, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor
 
-from ._abi import DTYPES, pack_hidden, pack_joint, pack_rows
+from ._abi import OCCUPIED, REACHABLE, UNPROVEN
 from ._custom_ops import is_compiling
 from ._engine import run
 from ._faults import length_fault
-from ._hidden import draw_seed, dropout_numbers
-from ._layer import Layer, LayerGradient, tile_rows
+from ._hidden import draw_seed
+from ._layer import Operands
 from ._library import Library
 from ._operation import Operation
-from ._options import ACTIVATIONS, Options, names_of
-from ._passes import Backward, Forward, Pass, address
+from ._options import Options, names_of
+from ._passes import Backward, Forward
 from ._problem import COMPACT, ROWS, Indices, Inputs, Problem
+from ._selection import Selection, select
 from ._shapes import check_size, padded_layout, vocabulary_of
 from ._slow_path import SlowJoint
 from ._tensors import check_floats, check_same_device, dense, is_capturing
+from ._tiles import JointGradient, Tile, Tiles
+from ._tiling import may_bound, round_costs, tile_rows
 
 NAMES = "predictor labels frames_lengths labels_lengths blank"  # for Options.names
 _NAMES = ("encoder", "predictor", "weight", "bias")
+_Made = Optional[Tuple[Tile, Optional[Selection]]]  # the tile to keep, if any, and its cells
 _SAME_SIZE = {torch.float32: torch.int32, torch.float64: torch.int64}
 _HAS_HOOKS = hasattr(getattr(torch.autograd, "graph", None), "saved_tensors_hooks")
 _active_hooks = getattr(
@@ -68,6 +73,13 @@ def _check_network(inputs: Inputs, options: Options) -> None:
     check_size("label positions", positions[0] * positions[1])
 
 
+def _negligible_share(options: Options, dtype: torch.dtype) -> float:
+    if options.best_path:  # A path through a bound must be so much worse that it cannot tie.
+        return 2.0**-4
+    # Half of the largest error that rounding to the dtype makes.
+    return torch.finfo(dtype).eps / 4 if options.skip_negligible else 0.0
+
+
 def _as_integers(tile: Tensor) -> Tensor:
     """The same bits as integers, if saved-tensor hooks could otherwise round them."""
     if _HAS_HOOKS and (_active_hooks is None or _active_hooks(True) is not None):
@@ -75,53 +87,32 @@ def _as_integers(tile: Tensor) -> Tensor:
     return tile
 
 
-class _Selection(NamedTuple):
-    cells: Tensor  # ascending
-    ranks: Tensor  # for each cell, and one past the last: how many before it are selected
+def _bounded_rounds(forward: Forward, tiles: Tiles, costs: tuple[float, float]) -> _Made:
+    """Bounds every cell, and makes rows until the rest are proven negligible."""
+    forward.run("joint_bounds", tiles.joint)
+    kept_rows, made = tiles.kept_rows, None
+    while True:
+        forward.sweep()
+        selection = select(forward, UNPROVEN, kept_rows, costs)
+        if selection is None:
+            return made
+        made = None  # frees the last round's tile
+        made, kept_rows = _weigh_rows(forward, tiles, selection, kept_rows), 0
 
 
-def _select(call: Pass, selection: str) -> _Selection:
-    device = call.library.device
-    marks = torch.zeros(call.problem.layout.cells + 1, dtype=torch.int32, device=device)
-    call.run(selection, marks.data_ptr() + 4)
-    ranks = marks.cumsum(0, dtype=torch.int32)
-    # The device is idle from this wait until the first tile, so little comes after it.
-    cells = torch.empty(int(ranks[-1]), dtype=torch.int32, device=device)
-    call.run("list_selected", ranks.data_ptr(), cells.data_ptr())
-    return _Selection(cells, ranks)
+def _weigh_rows(
+    forward: Forward, tiles: Tiles, selection: Selection | None, kept_rows: int
+) -> _Made:
+    """Gives the selected cells their true arcs."""
+    tile = None
+    for tile in tiles.make(selection):
+        forward.add(tile.rows)
+    return None if tile is None or tiles.count(selection) > kept_rows else (tile, selection)
 
 
-def _pack_joint(options: Options, layer: Layer, seed: Tensor | None) -> bytes:
-    return pack_joint(
-        layer.encoder.data_ptr(),
-        layer.predictor.data_ptr(),
-        address(seed),
-        *dropout_numbers(options.dropout),
-        ACTIVATIONS.index(options.activation),
-        options.tanh_from,
-        layer.encoder.shape[2],
-        DTYPES[layer.encoder.dtype],
-    )
-
-
-def _pack_tile(
-    listed: Sequence[int], first: int, count: int, hidden: Tensor, logits: Tensor, is_only: bool
-) -> tuple[bytes, bytes]:
-    """Its wrnnt_hidden and its wrnnt_rows. `listed` is the addresses of a selection, or zeros."""
-    (rows, columns), cells = hidden.shape, listed[0]
-    spare = rows - count
-    return (
-        pack_hidden(hidden.data_ptr(), *listed, first, count, columns, is_only, spare),
-        pack_rows(
-            logits.data_ptr(), cells and cells + 4 * first, 0, first, rows, logits.shape[1], spare
-        ),
-    )
-
-
-def _as_gradient_of(source: Tensor, total: Tensor | None) -> Tensor:
-    if total is None:
-        return torch.zeros(source.shape, dtype=source.dtype, device=source.device)
-    return total if total.shape == source.shape else total[..., : source.shape[-1]].contiguous()
+def _is_large(problem: Problem, tiles: Tiles) -> bool:
+    """Whether the passes choose their cells. Each choice waits for the device."""
+    return problem.layout.kind == COMPACT and problem.layout.cells > tiles.kept_rows
 
 
 class Joint(Operation):
@@ -143,11 +134,19 @@ class Joint(Operation):
             check_size("cells", cells)
         else:
             layout = layout._replace(kind=COMPACT, cells=cells)
-        # Half of the largest error that rounding to the dtype makes.
-        negligible = torch.finfo(dtype).eps / 4 if options.skip_negligible else 0.0
+        negligible = _negligible_share(options, dtype)
         has_windows = indices.windows is not None
+        has_bounds = layout.kind == COMPACT and may_bound(options, vocabulary)
         return Problem(
-            options, layout, ROWS, dtype, vocabulary, for_gradient, has_windows, negligible
+            options,
+            layout,
+            ROWS,
+            dtype,
+            vocabulary,
+            for_gradient,
+            has_windows,
+            negligible,
+            has_bounds,
         )
 
     def counts_cells(self, problem: Problem) -> bool:
@@ -174,63 +173,28 @@ class Joint(Operation):
     def forward(
         self, library: Library, problem: Problem, inputs: Inputs, indices: Indices, state: Inputs
     ) -> tuple[list[Tensor], list[Tensor]]:
+        if problem.has_bounds:
+            weight, options = inputs[2], problem.options
+            costs = round_costs(weight, problem.dtype, options)
+            # A small batch is done sooner with all its rows than with two rounds of waiting.
+            least = max(tile_rows(weight, problem.dtype, options.memory_budget)[1], 2 * costs[0])
+            if problem.layout.cells <= least:
+                problem = replace(problem, has_bounds=False)
         forward = Forward(library, problem, indices, *state)
         forward.add(None)
-        layer, count, listed = Layer(forward, problem, inputs), problem.layout.rows(), (0, 0)
-        if problem.has_windows and problem.layout.kind == COMPACT and not layer.is_kept:
-            cells = _select(forward, "select_reachable").cells
-            count, listed = len(cells), (cells.data_ptr(), 0)
-        seed = None if inputs[4] is None else dense(inputs[4])
-        joint, rows, kept = _pack_joint(problem.options, layer, seed), None, []
-        # A small tile has its ones even without a gradient, so that BLAS gives the same bits.
-        for first, size, hidden, logits in layer.tiles(count, layer.with_ones and layer.is_kept):
-            if rows is not None:
-                forward.add(rows)
-            units, rows = _pack_tile(listed, first, size, hidden, logits, False)
-            forward.run("joint_hidden", joint, units)
-            layer.forward(hidden, logits)
-            if layer.is_kept and problem.for_gradient and not state:
-                kept = [layer.encoder, layer.predictor, layer.weight, layer.bias]
-                kept += _as_integers(hidden), _as_integers(logits)
-        return forward.finish(rows), [forward.state, *kept]
-
-    def _sum_tiles(
-        self, backward: Backward, inputs: Inputs, kept: Inputs, needed: Sequence[bool]
-    ) -> list[Tensor | None]:
-        """The four gradients, perhaps padded or in the real dtype. None stands for zeros."""
-        problem = backward.problem
-        layer, count = Layer(backward, problem, inputs, kept[:4]), problem.layout.rows()
-        seed = None if inputs[4] is None else dense(inputs[4])
-        joint, listed = _pack_joint(problem.options, layer, seed), [0, 0]
-        if kept:
-            hidden, logits = (
-                x if x.dtype == layer.dtype else x.view(layer.dtype) for x in kept[4:]
-            )
-            # If torch saw it overwritten, a retained graph could not unpack it again.
-            tiles = iter([(0, count, hidden.data, logits)])
+        tiles = Tiles(forward, inputs)
+        if problem.has_bounds:
+            made = _bounded_rounds(forward, tiles, costs)
+        elif problem.has_windows and _is_large(problem, tiles):
+            selection = select(forward, REACHABLE, tiles.kept_rows)
+            made = selection and _weigh_rows(forward, tiles, selection, tiles.kept_rows)
         else:
-            if problem.layout.kind == COMPACT and not layer.is_kept:
-                selection = _select(backward, "select_occupied")
-                count, listed = len(selection.cells), [x.data_ptr() for x in selection]
-            tiles = layer.tiles(count, layer.with_ones)
-        is_only = count <= layer.most_rows
-        layer_gradient = LayerGradient(layer, inputs[2:4], needed[2:4], is_only)
-        states: list[Tensor] = []
-        for first, size, hidden, logits in tiles:
-            units, rows = _pack_tile(listed, first, size, hidden, logits, is_only)
-            if not kept:
-                backward.run("joint_hidden", joint, units)
-                layer.forward(hidden, logits)
-            backward.write(rows, logits.data_ptr())
-            layer_gradient.add(logits, hidden)
-            if needed[0] or needed[1]:
-                layer.backward(logits, hidden)
-                states = states or [
-                    torch.empty_like(x, dtype=x.dtype if is_only else layer_gradient.real)
-                    for x in (layer.encoder, layer.predictor)
-                ]
-                backward.run("joint_scatter", joint, units, *map(Tensor.data_ptr, states))
-        return [*(states or (None, None)), layer_gradient.weight, layer_gradient.bias]
+            made = _weigh_rows(forward, tiles, None, tiles.kept_rows)
+        saved = [forward.state]
+        if made and problem.for_gradient and not state:
+            tile, selection = made
+            saved += *tiles.operands, *map(_as_integers, tile[:2]), *(selection or ())
+        return forward.finish(None), saved
 
     def backward(
         self,
@@ -241,13 +205,28 @@ class Joint(Operation):
         incoming: Tensor,
         needed: Sequence[bool],
     ) -> Sequence[Tensor | None]:
-        # The tile and the layer's copy are freed before the sums are copied or converted.
         backward = Backward(library, problem, state[0], incoming)
-        found = zip(inputs, self._sum_tiles(backward, inputs, state[1:], needed), needed)
-        return [
-            *[_as_gradient_of(x, total) if wanted else None for x, total, wanted in found],
-            None,
-        ]
+        gradient = JointGradient(inputs, needed)
+        _sum_tiles(backward, gradient, inputs, state[1:])
+        return [*gradient.results(), None]
+
+
+def _sum_tiles(backward: Backward, gradient: JointGradient, inputs: Inputs, kept: Inputs) -> None:
+    """`kept` is what the forward pass saved after its state, if it kept its tile."""
+    tiles = Tiles(backward, inputs, Operands(*kept[:4]) if kept else None)
+    each: Iterable[Tile]
+    if kept:
+        hidden, logits = (x if x.dtype == tiles.dtype else x.view(tiles.dtype) for x in kept[4:6])
+        # If torch saw `hidden` overwritten, a retained graph could not unpack it again.
+        each = [tiles.tile(Selection(*kept[6:]) if kept[6:] else None, 0, hidden.data, logits)]
+    elif _is_large(backward.problem, tiles):
+        selection = select(backward, OCCUPIED)
+        each = () if selection is None else tiles.make(selection)
+    else:
+        each = tiles.make(None)
+    for tile in each:
+        backward.write(tile.rows, tile.logits.data_ptr())
+        gradient.add(tiles, tile)
 
 
 JOINT = Joint()

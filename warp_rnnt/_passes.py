@@ -28,6 +28,7 @@ _LONG_CALL = 2**26
 # Paths whose weights differ by less tie in an alignment, so that rounding does not choose.
 _TIES = {torch.float64: 2.0**-40}
 _TIE = 2.0**-17
+_NO_RESULTS = _abi.pack_results(*[0] * len(_abi.FIELDS["results"]))
 
 
 class BadIndices(Exception):
@@ -131,6 +132,10 @@ class Forward(Pass):
                 self.mailbox.flags = self.mailbox.memory[:0]
                 self.library.mailboxes.append(self.mailbox)
             raise
+
+    def sweep(self) -> None:
+        """Sums the paths of the arcs so far, for choosing cells. It writes no results."""
+        self.add(None, _NO_RESULTS)
 
     def finish(self, scores: bytes | None, tie_dtype: torch.dtype | None = None) -> list[Tensor]:
         library, problem = self.library, self.problem

@@ -63,6 +63,7 @@ class Problem:
     for_gradient: bool
     has_windows: bool = False
     negligible: float = 0.0  # the share of each step's occupancy whose gradient may be left out
+    has_bounds: bool = False  # the fused joint's cells start with upper bounds for arcs
     packed: bytes = field(default=b"", init=False)  # as a wrnnt_problem, once a pass has needed it
 
     def blanks(self) -> list[int]:

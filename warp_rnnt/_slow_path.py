@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from ._abi import pack_rows
+from ._abi import OCCUPIED, REACHABLE, pack_rows
 from ._hidden import activate, cell_place, drop
 from ._library import Library
 from ._operation import Passes
@@ -90,7 +90,12 @@ def _short_problem(problem: Problem) -> Problem:
         clamp=0.0,
     )
     return replace(
-        problem, options=options, source=ROWS, dtype=torch.float64, vocabulary=columns.stop
+        problem,
+        options=options,
+        has_bounds=False,
+        source=ROWS,
+        dtype=torch.float64,
+        vocabulary=columns.stop,
     )
 
 
@@ -112,12 +117,12 @@ def _on_host(short: Tensor) -> Tensor:
     return _host_buffer(short.shape, short.dtype, short.device).copy_(short.detach())
 
 
-def _selected(call: Pass, selection: str, device: torch.device) -> tuple[Tensor, Tensor]:
+def _selected(call: Pass, rule: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Some cells' indices, and on `device` a row of a _Tile's fields for each."""
     cells, count = _host_buffer([call.problem.layout.rows()], torch.int32, device), ctypes.c_int()
     places = _host_buffer([len(cells), len(_Tile._fields)], torch.int32, device)
-    call.run(selection, cells.data_ptr())
-    call.run("locate", cells.data_ptr(), places.data_ptr(), ctypes.byref(count))
+    rule_address = ctypes.byref(ctypes.c_int(rule))
+    call.run("locate", rule_address, cells.data_ptr(), places.data_ptr(), ctypes.byref(count))
     return cells[: count.value], places[: count.value].to(device)
 
 
@@ -202,7 +207,7 @@ class _ShortRows(Passes):
         indices = indices._replace(labels=_short_labels(problem, labels))
         forward = Forward(library, _short_problem(problem), indices, lattice)
         forward.add(None)
-        cells, places = _selected(forward, "select_reachable", device)
+        cells, places = _selected(forward, REACHABLE, device)
         with _plain_torch(device, with_autograd=False):
             tiles = self._tiles(problem, inputs, labels, places)
             pieces = [self.short_rows(problem, parts, tile, None) for _, tile, parts in tiles]
@@ -223,7 +228,7 @@ class _ShortRows(Passes):
         needed: Sequence[bool],
     ) -> Sequence[Tensor | None]:
         backward = Backward(library, _short_problem(problem), state[0], incoming.cpu().double())
-        cells, places = _selected(backward, "select_occupied", incoming.device)
+        cells, places = _selected(backward, OCCUPIED, incoming.device)
         clamp = problem.options.clamp
         with _plain_torch(incoming.device, with_autograd=True):
             totals = {i: self.new_total(inputs[i]) for i, wanted in enumerate(needed) if wanted}

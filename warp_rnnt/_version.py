@@ -11,4 +11,4 @@ _LOCAL_LABEL = ""
 DIST_VERSION = __version__ + _LOCAL_LABEL
 
 # Equal to WRNNT_ABI_VERSION in csrc/abi/warp_rnnt.h.
-ABI_VERSION = 4
+ABI_VERSION = 5

@@ -48,7 +48,7 @@ inline Counts count(const Plan& plan) {
     return {cells, slots, utterances * (frames + 1) * (positions + 1)};
   }
   const bool kept = plan.scores.source == WRNNT_ROWS && from_logits(plan) &&
-                    (plan.options.goal == WRNNT_GRADIENT || plan.topology == WRNNT_MULTIBLANK);
+                    (sweep_directions(plan) == 2 || plan.topology == WRNNT_MULTIBLANK);
   return {cells, slots, kept ? cells : 0};
 }
 
@@ -104,18 +104,18 @@ Batch<Real> batch_in(const Plan& plan, Arrays& state, Arrays& forward, Arrays& b
   Batch<Real> batch = {};
   static_cast<Plan&>(batch) = plan;
   const int goal = plan.options.goal, source = plan.scores.source;
-  const bool jumps = plan.jump_count > 0;
+  const bool jumps = plan.jump_count > 0, both_ways = sweep_directions(plan) == 2;
   const Offset slots = plan.slots, sums = Offset(count(plan).sums);
   // The jumps' gradient needs their weights. Others need only alpha and beta.
   Arrays& weights = jumps && goal == WRNNT_GRADIENT ? state : forward;
 
   state.align();
-  if (goal == WRNNT_GRADIENT || (goal == WRNNT_BEST_PATH && !jumps)) state.take(batch.beta, slots);
+  if (goal == WRNNT_BEST_PATH ? !jumps : both_ways) state.take(batch.beta, slots);
   weights.take(batch.arcs, slots);
   if (has_regions(plan) && source == WRNNT_ROWS) forward.take(batch.region_arcs, plan.cells);
   weights.take(batch.jump_weights, plan.jump_count * slots);
-  if (jumps && goal != WRNNT_COSTS) weights.take(batch.beta_totals, slots);
-  if (goal != WRNNT_BEST_PATH) state.take(batch.alpha, slots);
+  if (jumps && (goal == WRNNT_BEST_PATH || both_ways)) weights.take(batch.beta_totals, slots);
+  if (goal != WRNNT_BEST_PATH || both_ways) state.take(batch.alpha, slots);
   if (sums) state.take(batch.sums, sums);
   if (source == WRNNT_SUMS) {
     const Offset rows = plan.layout.utterances * input_rows(plan);
@@ -128,6 +128,11 @@ Batch<Real> batch_in(const Plan& plan, Arrays& state, Arrays& forward, Arrays& b
 }
 
 enum class Pass { kForward, kBackward };
+
+// The pass in which cells are selected by this rule.
+inline Pass pass_of(int rule) {
+  return rule == WRNNT_REACHABLE || rule == WRNNT_UNPROVEN ? Pass::kForward : Pass::kBackward;
+}
 
 template <typename Real>
 Batch<Real> batch_of(const wrnnt_call& call, Pass pass) {

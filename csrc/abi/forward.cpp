@@ -101,7 +101,7 @@ int sweep_any(Device device, const Batch<Real>& batch, Real* costs) {
   if (has_regions(batch) && batch.scores.source == WRNNT_ROWS) {
     WRNNT_TRY(run(device, batch.slots, 40, PlaceArcs<Real, RowArcs>{batch, {}}));
   } else if (!has_regions(batch) && batch.topology == WRNNT_CONSTRAINED) {
-    WRNNT_TRY(run(device, batch.cells, 10, ConstrainLabels<Real>{batch}));
+    WRNNT_TRY(run(device, batch.cells, 10, ConstrainLabels<Real>{batch, false}));
   }
   return sweep<kBest>(device, batch, costs);
 }
@@ -110,6 +110,7 @@ template <typename Device, typename Real>
 int sum_paths(Device device, const Batch<Real>& batch, const wrnnt_results& results) {
   if (batch.options.goal == WRNNT_BEST_PATH) {
     WRNNT_TRY(sweep_any<true>(device, batch, static_cast<Real*>(nullptr)));
+    if (!results.path.scores) return WRNNT_OK;
     return run(device, batch.layout.utterances, 5000, TraceBestPath<Real>{batch, results.path});
   }
   WRNNT_TRY(sweep_any<false>(device, batch, static_cast<Real*>(results.costs)));
@@ -134,8 +135,15 @@ int wrnnt_device_address(const int* gpu, void* pinned, void** address) {
   return device_address({nullptr, nullptr, *gpu, 1}, pinned, address);
 }
 
-int wrnnt_locate(const wrnnt_call* call, int* selected, int* places, int* count) {
+int wrnnt_locate(const wrnnt_call* call, const int* rule, int* selected, int* places, int* count) {
   const Plan plan = plan_of(*call);
+  WRNNT_TRY(with_batch(call, pass_of(*rule), [&](auto, auto, const auto& batch) {
+    return run(Cpu{call->device}, plan.cells, 15, [&](Offset index, OneThread) {
+      const Cell cell = locate(plan, int(index));
+      selected[index] = *rule == WRNNT_OCCUPIED ? is_occupied(batch, cell)
+                                                : cell.live && keep_if_reachable(batch, cell);
+    });
+  }));
   int found = 0;
   for (int index = 0; index < plan.cells; ++index) {
     if (selected[index]) selected[found++] = index;

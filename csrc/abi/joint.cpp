@@ -2,6 +2,7 @@
 #include "cpu/joint.h"
 
 #include "abi/dispatch.h"
+#include "cpu/bounds.h"
 
 using namespace wrnnt;
 
@@ -13,23 +14,53 @@ JointTile<Stored> tile_of(const wrnnt_call& call, const wrnnt_joint& joint,
   return {plan_of(call), joint, hidden, nullptr, nullptr, RealOf<Stored>(joint.keep_scale)};
 }
 
+template <int kJumps, typename Device, typename Real>
+int bound_arcs(Device device, const Batch<Real>& batch, const wrnnt_joint& joint) {
+  using Bounds = JointBounds<Real, kJumps>;
+  const int frame_blocks = int(divide_up(batch.layout.frames, Bounds::kFrames));
+  const int position_blocks = int(divide_up(batch.layout.positions, Bounds::kPositions));
+  const Offset blocks = Offset(batch.layout.utterances) * frame_blocks * position_blocks;
+  if (blocks > 0x7fffffff) return WRNNT_TOO_LARGE;
+  return joint_bounds(device, blocks,
+                      Bounds{batch, joint, Real(joint.keep_scale), frame_blocks, position_blocks});
+}
+
+template <typename Device, typename Real>
+int select_cells(Device device, const Batch<Real>& batch, const Selector& selector) {
+  const wrnnt_layout& layout = batch.layout;
+  const Offset frames = Offset(layout.utterances) * layout.frames, cost = 15LL * layout.positions;
+  if (selector.selection.rule == WRNNT_UNPROVEN) {
+    WRNNT_TRY(run(device, frames, cost, SumBounded<Real>{batch, selector}));
+    WRNNT_TRY(run(device, layout.utterances, layout.frames, CheckProof<Real>{batch, selector}));
+    if (batch.topology == WRNNT_CONSTRAINED) {
+      WRNNT_TRY(run(device, batch.cells, 10, ConstrainLabels<Real>{batch, true}));
+    }
+  }
+  WRNNT_TRY(run(device, frames, cost, MarkCells<Real>{batch, selector}));
+  WRNNT_TRY(run(device, layout.utterances, layout.frames, CountCells{batch, selector}));
+  return run(device, 1, layout.utterances, CountBatch{selector, layout.utterances});
+}
+
 }  // namespace
 
-int wrnnt_select_reachable(const wrnnt_call* call, int* selected) {
-  return with_batch(call, Pass::kForward, [&](auto device, auto real, const auto& batch) {
-    return run(device, batch.cells, 15, SelectReachable<decltype(real)>{batch, selected});
+int wrnnt_joint_bounds(const wrnnt_call* call, const wrnnt_joint* joint) {
+  return with_batch(call, Pass::kForward, [&](auto device, auto, const auto& batch) {
+    return batch.jump_count ? bound_arcs<kJumpsPerPass>(device, batch, *joint)
+                            : bound_arcs<0>(device, batch, *joint);
   });
 }
 
-int wrnnt_select_occupied(const wrnnt_call* call, int* selected) {
-  return with_batch(call, Pass::kBackward, [&](auto device, auto real, const auto& batch) {
-    return run(device, batch.cells, 15, SelectOccupied<decltype(real)>{batch, selected});
+int wrnnt_select(const wrnnt_call* call, const wrnnt_selection* selection) {
+  return with_batch(call, pass_of(selection->rule), [&](auto device, auto, const auto& batch) {
+    return select_cells(device, batch, Selector{*selection});
   });
 }
 
-int wrnnt_list_selected(const wrnnt_call* call, const int* ranks, int* cells) {
+int wrnnt_list_selected(const wrnnt_call* call, const wrnnt_selection* selection) {
   return on_device(call, [&](auto device) {
-    return run(device, plan_of(*call).cells, 2, ListSelected{ranks, cells});
+    const wrnnt_layout& layout = call->problem.layout;
+    return run(device, Offset(layout.utterances) * layout.frames, layout.positions,
+               ListCells{plan_of(*call), {*selection}});
   });
 }
 

@@ -41,7 +41,9 @@ bool has_meaning(const wrnnt_problem& problem) {
                            ? !problem.options.windows && problem.options.goal != WRNNT_BEST_PATH &&
                                  (scores.source == WRNNT_ROWS || layout.band == 0)
                            : scores.source == WRNNT_ROWS && layout.band == 0;
-  return known && sized && fitting && jumps_have_meaning(problem);
+  const bool boundable = !problem.options.bounds || (layout.kind == WRNNT_COMPACT &&
+                                                     scores.normalization >= WRNNT_LOG_SOFTMAX);
+  return known && sized && fitting && boundable && jumps_have_meaning(problem);
 }
 
 }  // namespace

@@ -10,7 +10,7 @@
 #ifndef WARP_RNNT_H_
 #define WARP_RNNT_H_
 
-#define WRNNT_ABI_VERSION 4
+#define WRNNT_ABI_VERSION 5
 #define WRNNT_MAX_JUMPS 64
 
 // Other statuses are the launcher's and the GPU driver's.
@@ -100,7 +100,8 @@ typedef struct wrnnt_options {
 
   int goal;           // GRADIENT gives costs and occupancies too
   int windows;        // wrnnt_indices has windows; not with REGIONS
-  double negligible;  // share of a step's occupancy whose gradient may be left out
+  int bounds;         // cells start with wrnnt_joint_bounds; needs COMPACT and logits
+  double negligible;  // share of a step's occupancy that the gradient, or bounds, may leave out
 } wrnnt_options;
 
 typedef struct wrnnt_problem {
@@ -231,11 +232,13 @@ enum {
   WRNNT_LEAKY_RELU,
 };
 
-// A joint network up to its output layer, whose matrix products are torch's. The layout is PADDED,
+// A joint network. The matrix products of its output layer are torch's. The layout is PADDED,
 // or COMPACT with lengths that are known to be good. Arrays are 16-byte aligned.
 typedef struct wrnnt_joint {
   const void* encoder;    // (utterances, frames, width)
   const void* predictor;  // (utterances, positions, width)
+  const void* weight;     // (outputs, width), in the scores' dtype
+  const void* bias;       // (outputs), likewise
   const long long* seed;  // null without dropout
   double keep_scale;
   int drop_below;  // from 1 to 65,536: a unit is dropped if its 16 random bits are below this
@@ -245,12 +248,32 @@ typedef struct wrnnt_joint {
   int states_dtype;  // of encoder and predictor: that of the scores, or of a Real
 } wrnnt_joint;
 
+enum {
+  WRNNT_REACHABLE,  // before any tile: the live cells that a path can reach within the windows
+  WRNNT_UNPROVEN,   // after a sweep with bounds: the cells that need rows next; none at the end
+  WRNNT_OCCUPIED,   // after the forward pass: the cells whose gradient is not negligible
+  WRNNT_MARKED,     // the live cells that the caller has marked
+};
+
+// Some of a fused joint's cells.
+typedef struct wrnnt_selection {
+  void* words;    // 8 bytes for each 32 positions, or fewer, of each frame of the padded batch
+  void* tallies;  // 32 bytes for each of those frames, each utterance, and one more
+  int* cells;     // room for the list
+  const unsigned char* marks;  // MARKED: one for each cell of the layout
+  // UNPROVEN: a round takes as long as making round_cost + cell_cost * (an utterance's cells) rows.
+  double round_cost;
+  double cell_cost;
+  int rule;
+  int is_kept;  // with the list: these are all the forward pass's rows, and OCCUPIED is to repeat
+                // them
+} wrnnt_selection;
+
 // A tile of the hidden layer: `count` of the selected cells, from the `first` of them on.
 typedef struct wrnnt_hidden {
-  void* units;       // (count, columns), in the scores' dtype
-  const int* cells;  // all selected cells, ascending; null if every cell is selected
-  const int* ranks;  // for each cell, and one past the last: how many before it are selected.
-                     // Null with `cells`, and read only by wrnnt_joint_scatter.
+  void* units;        // (count, columns), in the scores' dtype
+  const int* cells;   // all selected cells, ascending; null if every cell is selected
+  const void* words;  // those of their wrnnt_selection
   int first;
   int count;
   int columns;  // a multiple of 8. Any past the width hold ones, for the bias's gradient.
@@ -290,7 +313,8 @@ WRNNT_API int wrnnt_measure(const wrnnt_problem* problem, wrnnt_sizes* sizes);
 // `scores` is a wrnnt_rows, wrnnt_sums or wrnnt_arcs, by the problem's source. Bad indices make an
 // utterance's cost NaN. Rows may come a tile at a time, since each part runs only if it is not
 // null: `indices` go with the first call, and `results` with the last. A cell that is in no tile
-// must be padding, or left out by wrnnt_select_reachable.
+// must be padding, or unreachable, or have bounds. With bounds, each round's sweep is a call whose
+// results are all null.
 WRNNT_API int wrnnt_forward(const wrnnt_call* call, const wrnnt_indices* indices,
                             const void* scores, const wrnnt_results* results);
 
@@ -302,19 +326,21 @@ WRNNT_API int wrnnt_backward(const wrnnt_call* call, const void* scores,
 // The address at which a GPU reaches pinned host memory, which may not be the host's.
 WRNNT_API int wrnnt_device_address(const int* gpu, void* pinned, void** address);
 
-// For the slow path, on the CPU only. Moves the indices of the selected cells to the front of
-// `selected`, and counts them. Each gets a row of 5 `places`: its index; its utterance; its frame
-// and its position, counted through the padded batch; and the index of its label, or -1.
-WRNNT_API int wrnnt_locate(const wrnnt_call* call, int* selected, int* places, int* count);
+// For the slow path, on the CPU only. Selects cells of any layout as REACHABLE or OCCUPIED, lists
+// them in `selected`, which has room for all, and counts them. Each gets a row of 5 `places`: its
+// index; its utterance; its frame and its position, counted through the padded batch; and the index
+// of its label, or -1.
+WRNNT_API int wrnnt_locate(const wrnnt_call* call, const int* rule, int* selected, int* places,
+                           int* count);
 
-// ---- The fused joint. Selections write 0 or 1 for each cell. ----
+// ---- The fused joint. ----
 
-// Before any tile: the live cells that a path can reach within the windows, if there are any.
-WRNNT_API int wrnnt_select_reachable(const wrnnt_call* call, int* selected);
-// After the forward pass: the cells whose gradient is not negligible.
-WRNNT_API int wrnnt_select_occupied(const wrnnt_call* call, int* selected);
-// Lists the selected cells, given their ranks as in wrnnt_hidden.
-WRNNT_API int wrnnt_list_selected(const wrnnt_call* call, const int* ranks, int* cells);
+// After the plan is made: gives every live cell upper bounds in place of arcs.
+WRNNT_API int wrnnt_joint_bounds(const wrnnt_call* call, const wrnnt_joint* joint);
+// Selects cells, and writes their number to the first int of the tallies.
+WRNNT_API int wrnnt_select(const wrnnt_call* call, const wrnnt_selection* selection);
+// Then lists them, in ascending order.
+WRNNT_API int wrnnt_list_selected(const wrnnt_call* call, const wrnnt_selection* selection);
 // `second` may be null.
 WRNNT_API int wrnnt_copy_matrices(const wrnnt_call* call, const wrnnt_copy* first,
                                   const wrnnt_copy* second);

@@ -63,7 +63,7 @@ void scatter_frame(const JointTile<Stored>& tile, int encoder_row, int begin, in
     sums[k] = {};
   }
   for (int row = frame.begin; row < frame.end; ++row) {
-    const int position = tile.cell_of(row) - frame.cell;
+    const int position = tile.cell_in(row) - frame.cell;
     const unsigned key = dropout_key(tile.joint, frame.utterance, frame.frame, position);
     const Octet<State>* predictor =
         &tile.template octet_at<State>(tile.joint.predictor, frame.predictor_row + position, begin);

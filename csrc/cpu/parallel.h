@@ -58,6 +58,8 @@ struct OneThread {
     return value;
   }
 
+  int sum_before(int) const { return 0; }
+
   template <typename T>
   T maximum(T value) const {
     return value;

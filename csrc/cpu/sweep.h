@@ -17,7 +17,7 @@ struct Step : Columns {
 };
 
 // Returns the weight of all paths.
-template <typename Real>
+template <bool kBest, typename Real>
 Weight<Real> find_alpha(const Lattice lattice, const Arcs<Real>* arcs, Weight<Real>* alpha,
                         bool& overflow) {
   const auto arriving = [&](const Step& from, int column) {
@@ -26,7 +26,7 @@ Weight<Real> find_alpha(const Lattice lattice, const Arcs<Real>* arcs, Weight<Re
     if (from.has(column))
       blank = times(alpha[from.slots + column], arcs[from.slots + column].blank);
     if (from.has(left)) label = times(alpha[from.slots + left], arcs[from.slots + left].label);
-    const Weight<Real> sum = total(paired(blank, label));
+    const Weight<Real> sum = total<kBest>(paired(blank, label));
     overflow |= sum.exponent == kRange;
     return sum;
   };
@@ -72,36 +72,40 @@ bool find_beta(const Lattice lattice, const Arcs<Real>* arcs, WeightPair<Real>* 
   return overflow;
 }
 
-// Calls visit(n, backward) for each direction of each utterance.
+// Calls visit(SweepItem) for each direction of each utterance.
 template <typename Visit>
 int for_each_direction(Cpu cpu, const Plan& plan, Visit visit) {
-  const Offset directions = sweep_directions(plan), utterances = plan.layout.utterances;
+  const Offset utterances = plan.layout.utterances;
   const Offset cost = 4LL * (1 + plan.jump_count) * plan.slots / utterances;
-  return run(cpu, utterances * directions, cost,
-             [&](Offset item, OneThread) { visit(int(item / directions), item % directions); });
+  return run(cpu, utterances * sweep_directions(plan), cost,
+             [&](Offset item, OneThread) { visit(sweep_item(plan, unsigned(item))); });
 }
 
 template <bool kBest, typename Real>
 int sweep(Cpu cpu, const Batch<Real>& batch, Real* costs) {
-  return for_each_direction(cpu, batch, [&](int n, bool backward) {
-    Utterance& utterance = batch.utterances[n];
+  return for_each_direction(cpu, batch, [&](SweepItem item) {
+    Utterance& utterance = batch.utterances[item.utterance];
     bool failed = utterance.invalid;
-    if (kBest || backward) {
+    if (item.backward) {
+      if (utterance.search.is_proven) return;
       utterance.beta_overflow =
           !failed && find_beta<kBest>(utterance.lattice, batch.arcs, batch.beta);
       return;
     }
-    const Weight<Real> paths =
-        failed ? absent<Real>() : find_alpha(utterance.lattice, batch.arcs, batch.alpha, failed);
-    costs[n] = record_total(batch, n, paths, failed);
+    if (!utterance.search.is_proven) {
+      const Weight<Real> paths =
+          failed ? absent<Real>()
+                 : find_alpha<kBest>(utterance.lattice, batch.arcs, batch.alpha, failed);
+      record_total(batch, item.utterance, paths, failed);
+    }
+    write_cost(batch, item.utterance, costs);
   });
 }
 
 template <bool kBest, typename Real>
 int sweep_jumps(Cpu cpu, const Batch<Real>& batch, Real* costs) {
-  return for_each_direction(cpu, batch, [&](int n, bool backward) {
-    sweep_jumps<kBest>(batch, n, backward, costs, OneThread());
-  });
+  return for_each_direction(
+      cpu, batch, [&](SweepItem item) { sweep_jumps<kBest>(batch, item, costs, OneThread()); });
 }
 
 }  // namespace wrnnt

@@ -8,12 +8,24 @@
 
 namespace wrnnt {
 
+// How far the fused joint has got in finding the cells that need whole rows. See losses/proof.h.
+struct Search {
+  double threshold;  // the occupancy above which a cell gets its row in this round
+  int rounds;
+  int needs_all_rows;  // a bound is not a number, or there is no path
+  bool has_all_rows;
+  bool is_loose;   // many paths run through cells that have only bounds
+  bool is_proven;  // so its lattice is final, and is not swept again
+  bool is_kept;    // the backward pass takes the forward pass's one tile, and so the same cells
+};
+
 struct alignas(16) Utterance {
   int first_cell;
   int first_label;
   int frames;  // 0 if its lengths or its boundary are bad
   int labels;
   Total total;
+  Search search;
   Lattice lattice;
   // Where a region begins in the padded grid. Its frames and positions count from there.
   int begin_frame;
@@ -89,9 +101,25 @@ WRNNT_INLINE bool label_takes_frame(const Plan& plan) {
   return plan.topology == WRNNT_MODIFIED || plan.topology == WRNNT_CONSTRAINED;
 }
 
-// A sweep for a gradient finds alpha and beta side by side.
+// Occupancies need both alpha and beta, which are then found side by side.
 WRNNT_INLINE int sweep_directions(const Plan& plan) {
-  return plan.options.goal == WRNNT_GRADIENT ? 2 : 1;
+  return plan.options.goal == WRNNT_GRADIENT || plan.options.bounds ? 2 : 1;
+}
+
+// One direction of one utterance.
+struct SweepItem {
+  int utterance;
+  bool backward;
+};
+
+WRNNT_INLINE SweepItem sweep_item(const Plan& plan, unsigned item) {
+  if (sweep_directions(plan) == 2) return {int(item / 2), item % 2 != 0};
+  return {int(item), plan.options.goal == WRNNT_BEST_PATH};
+}
+
+// What the delay penalty adds to the log-weight of a label at this frame.
+WRNNT_INLINE double delay_bonus(const Plan& plan, int frames, int frame) {
+  return plan.options.delay_penalty * (0.5 * (frames - 1) - frame);
 }
 
 WRNNT_INLINE bool gradient_is_nan(const Utterance& utterance) {
@@ -99,17 +127,17 @@ WRNNT_INLINE bool gradient_is_nan(const Utterance& utterance) {
   return utterance.beta_overflow || inverse != inverse;
 }
 
-// Records the weight of all of an utterance's paths, and returns its cost.
+// Records the weight of all of an utterance's paths.
 template <typename Real>
-WRNNT_INLINE Real record_total(const Plan& plan, int n, Weight<Real> paths, bool failed) {
+WRNNT_INLINE void record_total(const Plan& plan, int n, Weight<Real> paths, bool failed) {
   Utterance& utterance = plan.utterances[n];
   if (failed) {
-    utterance.total = {not_a_number<double>(), 0, 0};
-    return not_a_number<Real>();
+    utterance.total = {not_a_number<double>(), not_a_number<double>(), 0, 0};
+    return;
   }
   if (paths.exponent == kAbsent) {
-    utterance.total = {0, 0, 0};
-    return plan.options.zero_infinity ? 0 : infinity<Real>();
+    utterance.total = {plan.options.zero_infinity ? 0 : infinity<double>(), 0, 0, 0};
+    return;
   }
   const double cost = 0 - to_log(paths);
   // A well-fitted utterance has a gradient as small as its cost, so the threshold shrinks with the
@@ -117,9 +145,17 @@ WRNNT_INLINE Real record_total(const Plan& plan, int n, Weight<Real> paths, bool
   const double idle =
       power_of_two<double>(-Format<Real>::kFraction) + greater(plan.options.sigma, 0.0);
   const double misfit = clamped(cost - steps(utterance.lattice) * idle, 0.0, 1.0);
-  utterance.total = {1.0 / paths.mantissa, paths.exponent,
+  utterance.total = {cost, 1.0 / paths.mantissa, paths.exponent,
                      float(plan.options.negligible * misfit / utterance.lattice.width)};
-  return plan.options.average_frames ? Real(cost) / Real(utterance.frames) : Real(cost);
+}
+
+// After record_total. `costs` is null in a sweep that only serves to choose cells.
+template <typename Real>
+WRNNT_INLINE void write_cost(const Plan& plan, int n, Real* costs) {
+  if (!costs) return;
+  const Utterance& utterance = plan.utterances[n];
+  const Real cost = Real(utterance.total.cost);
+  costs[n] = plan.options.average_frames ? cost / Real(utterance.frames) : cost;
 }
 
 template <typename Real>

@@ -2,7 +2,7 @@
 // called once for each item, in any order.
 //
 // The team is the threads that share one item. On the CPU it is always one thread. It has `lane`,
-// `kSize`, and `sum` and `maximum` over its lanes.
+// `kSize`, `sum` and `maximum` over its lanes, and `sum_before` over the lower lanes.
 #pragma once
 
 namespace wrnnt {

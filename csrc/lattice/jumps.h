@@ -70,7 +70,7 @@ WRNNT_INLINE WeightPair<Real> beta_terms(Arcs<Real> arcs, Arcs<Real> beyond) {
 
 // The group has `lane`, `size`, `barrier()` and `send_for(address)`. Both sweeps return whether
 // this thread met an overflow.
-template <typename Real, typename Group>
+template <bool kBest, typename Real, typename Group>
 struct JumpSweep {
   enum { kRun = 20 / sizeof(Real) };  // jumps whose loads are in flight together
   const Batch<Real>& batch;
@@ -104,8 +104,8 @@ struct JumpSweep {
         blanks[k] = times(path, arcs.blank);
         labels[k] = times(path, arcs.label);
       }
-      accumulate<false>(sums.blank, blanks);
-      accumulate<false>(sums.label, labels);
+      accumulate<kBest>(sums.blank, blanks);
+      accumulate<kBest>(sums.label, labels);
     }
     if (!label_may_take(batch, 1)) sums.label = absent<Real>();
     return sums;
@@ -126,9 +126,9 @@ struct JumpSweep {
                                                   : absent<Real>();
         const Weight<Real> instant = times(batch.arcs[slot].label, jump_weight(batch, 0, slot));
         const Arcs<Real> landed = landing(cell, cell.frame);
-        const Weight<Real> alpha = total(paired(landed.blank, by_label));
-        const Weight<Real> above =
-            total(paired(landed.label, has_instant ? times(alpha, instant) : absent<Real>()));
+        const Weight<Real> alpha = total<kBest>(paired(landed.blank, by_label));
+        const Weight<Real> above = total<kBest>(
+            paired(landed.label, has_instant ? times(alpha, instant) : absent<Real>()));
         batch.alpha[slot] = alpha;
         if (cell.has_label()) batch.alpha[cell.slot(0, 1)] = above;
         overflow |= alpha.exponent == kRange || above.exponent == kRange;
@@ -145,7 +145,6 @@ struct JumpSweep {
     return normalized(landing(last, lattice.rows).blank);
   }
 
-  template <bool kBest>
   WRNNT_INLINE bool find_beta() const {
     bool overflow = false;
     for (int step = steps(lattice) - 1, row = step % lattice.rows; step >= 0; --step) {
@@ -181,21 +180,24 @@ struct JumpSweep {
   }
 };
 
-// One direction of one utterance. The group also has any(), a barrier that takes a vote.
+// The group also has any(), a barrier that takes a vote.
 template <bool kBest, typename Real, typename Group>
-WRNNT_INLINE void sweep_jumps(const Batch<Real>& batch, int n, bool backward, Real* costs,
-                              Group group) {
-  Utterance& utterance = batch.utterances[n];
-  const JumpSweep<Real, Group> sweep = {batch, utterance.lattice, group};
-  if (kBest || backward) {
-    const bool overflow = !utterance.invalid && group.any(sweep.template find_beta<kBest>());
+WRNNT_INLINE void sweep_jumps(const Batch<Real>& batch, SweepItem item, Real* costs, Group group) {
+  Utterance& utterance = batch.utterances[item.utterance];
+  const JumpSweep<kBest, Real, Group> sweep = {batch, utterance.lattice, group};
+  if (item.backward) {
+    if (utterance.search.is_proven) return;
+    const bool overflow = !utterance.invalid && group.any(sweep.find_beta());
     if (group.lane == 0) utterance.beta_overflow = overflow;
     return;
   }
-  const bool failed = utterance.invalid || group.any(sweep.find_alpha());
-  if (group.lane != 0) return;
-  const Weight<Real> paths = failed ? absent<Real>() : sweep.all_paths();
-  costs[n] = record_total(batch, n, paths, failed || paths.exponent == kRange);
+  if (!utterance.search.is_proven) {
+    const bool failed = utterance.invalid || group.any(sweep.find_alpha());
+    if (group.lane != 0) return;
+    const Weight<Real> paths = failed ? absent<Real>() : sweep.all_paths();
+    record_total(batch, item.utterance, paths, failed || paths.exponent == kRange);
+  }
+  if (group.lane == 0) write_cost(batch, item.utterance, costs);
 }
 
 }  // namespace wrnnt

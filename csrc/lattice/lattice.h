@@ -90,6 +90,7 @@ WRNNT_INLINE Columns columns_at(const Lattice& lattice, int step) {
 
 // The weight of all paths, in the form that occupancies need.
 struct Total {
+  double cost;              // before any average over frames
   double inverse_mantissa;  // 0 without a path, and NaN for a NaN cost
   int exponent;
   float negligible;  // the occupancy up to which a cell's gradient may be left out

@@ -48,6 +48,15 @@ WRNNT_INLINE int frame_pitch(const Plan& plan, const Utterance& utterance) {
   return is_compact(plan) ? utterance.labels + 1 : plan.width;
 }
 
+// Not for regions. Only a live cell has an index.
+WRNNT_INLINE Cell cell_of(const Plan& plan, int n, int frame, int position) {
+  const Utterance& utterance = plan.utterances[n];
+  const bool live = frame < utterance.frames && position <= utterance.labels;
+  const int index =
+      live ? utterance.first_cell + frame * frame_pitch(plan, utterance) + position : 0;
+  return {index, n, frame, position, live};
+}
+
 WRNNT_INLINE Cell locate(const Plan& plan, int index) {
   const Utterance* utterances = plan.utterances;
   unsigned n = 0, offset, width;

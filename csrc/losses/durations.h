@@ -18,8 +18,29 @@ WRNNT_INLINE JumpColumns jump_columns(const Plan& plan, const wrnnt_rows& rows, 
   return {false, row * rows.columns + (plan.topology == WRNNT_TDT ? plan.scores.vocabulary : 0)};
 }
 
-// Writes q_j. In TDT it is the durations' softmax. In multi-blank it is the probability of that
-// blank, so the cell's own blank weight keeps only sigma.
+// Writes a live cell's q_j from score(j), after its arcs. In TDT, q is the durations' softmax. In
+// multi-blank it is the probability of that blank, so the cell's own blank weight keeps only sigma.
+template <typename Real, typename Score>
+WRNNT_INLINE void weigh_jumps(const Batch<Real>& batch, const Cell& cell, Score score) {
+  const int slot = slot_of(batch, cell);
+  int first = 0;
+  RowSum<Real> sum = {};
+  if (batch.topology == WRNNT_MULTIBLANK) {
+    sum = batch.sums[cell.index];
+    batch.arcs[slot].blank = from_log<Real>(-batch.options.sigma);
+    jump_weight(batch, first++, slot) = unit<Real>();
+  } else if (from_logits(batch)) {
+    sum = {score(0), 0};
+    for (int jump = 1; jump < batch.jump_count; ++jump) sum = joined(sum, {score(jump), 0});
+  }
+  const double offset = offset_for(sum.maximum), scale = 1 / (1.0 + sum.rest);
+  for (int jump = first; jump < batch.jump_count; ++jump) {
+    const double log_weight = score(jump) - offset;
+    if (!fits(log_weight)) raise_flag(batch.utterances[cell.utterance].invalid);
+    jump_weight(batch, jump, slot) = from_log<Real>(log_weight, scale);
+  }
+}
+
 template <typename Real>
 struct WeighJumps {
   enum { kTeam = kOneThread };
@@ -31,27 +52,10 @@ struct WeighJumps {
     const Cell cell = locate(batch, rows, int(row));
     if (!cell.live) return;
     const JumpColumns at = jump_columns(batch, rows, row);
-    const auto score = [&](int jump) {
+    weigh_jumps(batch, cell, [&](int jump) {
       return load_as<Real>(at.apart ? rows.durations : rows.scores, batch.scores.dtype,
                            at.first + batch.jumps[jump].column);
-    };
-    const int slot = slot_of(batch, cell);
-    int first = 0;
-    RowSum<Real> sum = {};
-    if (batch.topology == WRNNT_MULTIBLANK) {
-      sum = batch.sums[cell.index];
-      batch.arcs[slot].blank = from_log<Real>(-batch.options.sigma);
-      jump_weight(batch, first++, slot) = unit<Real>();
-    } else if (from_logits(batch)) {
-      sum = {score(0), 0};
-      for (int jump = 1; jump < batch.jump_count; ++jump) sum = joined(sum, {score(jump), 0});
-    }
-    const double offset = offset_for(sum.maximum), scale = 1 / (1.0 + sum.rest);
-    for (int jump = first; jump < batch.jump_count; ++jump) {
-      const double log_weight = score(jump) - offset;
-      if (!fits(log_weight)) raise_flag(batch.utterances[cell.utterance].invalid);
-      jump_weight(batch, jump, slot) = from_log<Real>(log_weight, scale);
-    }
+    });
   }
 };
 

@@ -2,7 +2,7 @@
 // of a state's gradient has one owner, so sums have a fixed order and need no atomics.
 #pragma once
 
-#include "lattice/layout.h"
+#include "losses/selection.h"
 #include "numeric/activation.h"
 
 namespace wrnnt {
@@ -64,8 +64,14 @@ struct PositionCells {
   int predictor_row;
   int begin;
   int end;
-  int cell;  // of frame 0
-  int pitch;
+  int utterance;
+  int position;
+};
+
+// The tile's row of a live cell, or else of the next selected one. It may be outside the tile.
+struct TileRow {
+  int row;
+  bool is_selected;
 };
 
 // One tile of the hidden layer.
@@ -82,10 +88,6 @@ struct JointTile {
   WRNNT_INLINE int octets() const { return joint.width / kOctet; }
 
   WRNNT_INLINE int rows() const { return hidden.count + hidden.spare; }
-
-  WRNNT_INLINE int activation_of(int octet) const {
-    return octet * kOctet < joint.tanh_from ? joint.activation : int(WRNNT_TANH);
-  }
 
   // Eight columns of a row, in an array as wide as the joint. Unsigned factors are cheaper.
   template <typename T>
@@ -104,19 +106,23 @@ struct JointTile {
     return sizeof(Stored) == 2 && joint.states_dtype == WRNNT_FLOAT32;
   }
 
-  WRNNT_INLINE int cell_of(int row) const {
+  WRNNT_INLINE int cell_in(int row) const {
     return hidden.cells ? hidden.cells[hidden.first + row] : hidden.first + row;
   }
 
-  // The tile's row of the first selected cell at or after `cell`. It may be outside the tile.
-  WRNNT_INLINE int row_of(int cell) const {
-    return (hidden.cells ? hidden.ranks[cell] : cell) - hidden.first;
+  WRNNT_INLINE TileRow row_of(int n, int frame, unsigned position) const {
+    if (!hidden.cells) return {cell_of(plan, n, frame, position).index - hidden.first, true};
+    const Offset index = first_word(plan, n, frame) + position / kWordCells;
+    const SelectedWord word = static_cast<const SelectedWord*>(hidden.words)[index];
+    const unsigned bit = 1u << position % kWordCells;
+    return {int(word.before) + count_bits(word.bits & (bit - 1)) - hidden.first,
+            (word.bits & bit) != 0};
   }
 
   // `State` is the type of the encoder's and the predictor's elements.
   template <typename State>
   WRNNT_INLINE HiddenRow hidden_row(int row) const {
-    const Cell cell = row < hidden.count ? locate(plan, cell_of(row)) : Cell{};
+    const Cell cell = row < hidden.count ? locate(plan, cell_in(row)) : Cell{};
     const int n = cell.utterance;
     void* units = units_of(row);
     if (!cell.live) return {nullptr, nullptr, units, 0};
@@ -136,7 +142,7 @@ struct JointTile {
     const Octet<State> predictor = static_cast<const Octet<State>*>(row.predictor)[octet];
     Octet<Real> units = widen(encoder) + widen(predictor);
     activate<Stored>(activation, units);
-    drop(joint, keep_scale, row.dropout_key, octet, units);
+    drop(joint, keep_scale, row.dropout_key, octet, units.at);
     out = narrow_all<Stored>(units);
   }
 
@@ -148,7 +154,7 @@ struct JointTile {
   }
 
   WRNNT_INLINE TileEnds ends() const {
-    return {locate(plan, cell_of(0)), locate(plan, cell_of(hidden.count - 1))};
+    return {locate(plan, cell_in(0)), locate(plan, cell_in(hidden.count - 1))};
   }
 
   // The first tile writes every row of the gradients, and later ones add to those that they touch.
@@ -170,14 +176,14 @@ struct JointTile {
     const int frame = encoder_row - n * plan.layout.frames;
     const Utterance& utterance = plan.utterances[n];
     if (frame >= utterance.frames) return {encoder_row, n, frame, 0, 0, 0, 0};
-    const int cell = utterance.first_cell + frame * frame_pitch(plan, utterance);
+    const TileRow last = row_of(n, frame, utterance.labels);
     return {encoder_row,
             n,
             frame,
-            greater(row_of(cell), 0),
-            lesser(row_of(cell + utterance.labels + 1), hidden.count),
+            greater(row_of(n, frame, 0).row, 0),
+            lesser(last.row + last.is_selected, hidden.count),
             n * plan.layout.positions,
-            cell};
+            cell_of(plan, n, frame, 0).index};
   }
 
   WRNNT_INLINE PositionCells position_cells(const TileEnds& ends, int predictor_row) const {
@@ -188,22 +194,21 @@ struct JointTile {
       return {predictor_row, 0, 0, 0, 0};
     const int frames = utterance.frames;
     return {predictor_row, n == ends.first.utterance ? ends.first.frame : 0,
-            n == ends.last.utterance ? lesser(ends.last.frame + 1, frames) : frames,
-            utterance.first_cell + position, frame_pitch(plan, utterance)};
+            n == ends.last.utterance ? lesser(ends.last.frame + 1, frames) : frames, n, position};
   }
 
   // The tile's row of that position in a frame, or -1.
   WRNNT_INLINE int row_at(const PositionCells& cells, int frame) const {
     if (frame >= cells.end) return -1;
-    const int cell = cells.cell + frame * cells.pitch, row = row_of(cell);
-    return row_of(cell + 1) > row && within(row, hidden.count) ? row : -1;
+    const TileRow found = row_of(cells.utterance, frame, cells.position);
+    return found.is_selected && within(found.row, hidden.count) ? found.row : -1;
   }
 
   // Takes the gradient of some units back through dropout and the activation.
   WRNNT_INLINE Octet<Real> input_gradient(const Octet<Real>& input, Octet<Stored> incoming,
                                           unsigned dropout_key, int octet, int activation) const {
     Octet<Real> gradient = widen(incoming);
-    drop(joint, keep_scale, dropout_key, octet, gradient);
+    drop(joint, keep_scale, dropout_key, octet, gradient.at);
     apply_slope(activation, input, gradient);
     return gradient;
   }

@@ -94,8 +94,7 @@ struct PlaceArcs {
     }
     if (batch.options.delay_penalty != 0 && position < utterance.labels) {
       // As in fast_rnnt, frames count from the grid's start, not from the region's.
-      const double earliness = 0.5 * (utterance.frames - 1 - utterance.begin_frame) - frame;
-      const double bonus = batch.options.delay_penalty * earliness;
+      const double bonus = delay_bonus(batch, utterance.frames - utterance.begin_frame, frame);
       scale_label(utterance, arcs.label, arcs_from_logs<Real>(utterance, 0, bonus).label);
     }
 

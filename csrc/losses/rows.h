@@ -64,8 +64,7 @@ WRNNT_INLINE void cell_to_arcs(const Batch<Real>& batch, const Cell& cell, int l
     label = is_blank ? blank : label + lesser(Real(0), -scores.blank);
     label_scale = is_blank ? blank_scale : label_scale * blank_scale;
   }
-  const double earliness = 0.5 * (utterance.frames - 1) - cell.frame;
-  label += batch.options.delay_penalty * earliness - batch.options.sigma;
+  label += delay_bonus(batch, utterance.frames, cell.frame) - batch.options.sigma;
   blank -= batch.options.sigma;
   if (batch.windows && label_column != kNoLabel && !in_window(batch, cell)) {
     label = -infinity<double>();
@@ -84,18 +83,25 @@ WRNNT_INLINE void scale_label(Utterance& utterance, Weight<Real>& label, Weight<
 }
 
 // An item is a cell. After all tiles, its label arc takes on the blank of the cell above it.
+// Before more tiles replace some bounds, that is undone.
 template <typename Real>
 struct ConstrainLabels {
   enum { kTeam = kOneThread };
   Batch<Real> batch;
+  int undoes;
 
   template <typename Team>
   WRNNT_INLINE void operator()(Offset item, Team) const {
     const Cell cell = locate(batch, int(item));
     Utterance& utterance = batch.utterances[cell.utterance];
-    if (!cell.live || cell.position == utterance.labels) return;
+    if (!cell.live || cell.position == utterance.labels || utterance.search.is_proven) return;
     Arcs<Real>* arcs = batch.arcs + slot_of(batch, cell);
-    scale_label(utterance, arcs[0].label, arcs[1].blank);
+    const Weight<Real> blank = arcs[1].blank;
+    if (!undoes) return scale_label(utterance, arcs[0].label, blank);
+    // If the product of two bounds is absent, so is that of the true arcs.
+    if (arcs[0].label.exponent == kAbsent) return;
+    arcs[0].label = {arcs[0].label.mantissa / blank.mantissa,
+                     arcs[0].label.exponent - blank.exponent};
   }
 };
 

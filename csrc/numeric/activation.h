@@ -71,21 +71,40 @@ WRNNT_INLINE Normal<float> normal(float x) {
 
 constexpr double kLeak = 0.01;  // torch's default for leaky_relu
 
-template <typename Stored>
-WRNNT_INLINE void activate(int activation, Octet<RealOf<Stored>>& x) {
-  if (activation == WRNNT_TANH) {
-    WRNNT_EACH_COLUMN(i) x.at[i] = hyperbolic_tangent<Stored>(x.at[i]);
-  } else if (activation == WRNNT_SIGMOID) {
-    WRNNT_EACH_COLUMN(i) x.at[i] = sigmoid(x.at[i]);
-  } else if (activation == WRNNT_RELU) {
-    WRNNT_EACH_COLUMN(i) x.at[i] = greater(RealOf<Stored>(0), x.at[i]);
-  } else if (activation == WRNNT_GELU) {
-    WRNNT_EACH_COLUMN(i) x.at[i] *= normal(x.at[i]).below;
-  } else if (activation == WRNNT_SILU) {
-    WRNNT_EACH_COLUMN(i) x.at[i] *= sigmoid(x.at[i]);
-  } else if (activation == WRNNT_LEAKY_RELU) {
-    WRNNT_EACH_COLUMN(i) x.at[i] *= RealOf<Stored>(x.at[i] > 0 ? 1 : kLeak);
+// ReLU, which keeps a NaN.
+template <typename Real>
+WRNNT_INLINE Real positive_part(Real x) {
+#if defined(WRNNT_CUDA) && __CUDA_ARCH__ >= 800
+  if (sizeof(Real) == 4) {
+    float result;
+    asm("max.NaN.f32 %0, %1, 0f00000000;" : "=f"(result) : "f"(float(x)));
+    return result;
   }
+#endif
+  return greater(Real(0), x);
+}
+
+WRNNT_INLINE int activation_of(const wrnnt_joint& joint, int octet) {
+  return octet * kOctet < joint.tanh_from ? joint.activation : int(WRNNT_TANH);
+}
+
+template <typename Stored, int kCount>
+WRNNT_INLINE void activate(int activation, Packet<RealOf<Stored>, kCount>& x) {
+#define WRNNT_EACH_UNIT(i) WRNNT_UNROLL for (int i = 0; i < kCount; ++i)
+  if (activation == WRNNT_TANH) {
+    WRNNT_EACH_UNIT(i) x.at[i] = hyperbolic_tangent<Stored>(x.at[i]);
+  } else if (activation == WRNNT_SIGMOID) {
+    WRNNT_EACH_UNIT(i) x.at[i] = sigmoid(x.at[i]);
+  } else if (activation == WRNNT_RELU) {
+    WRNNT_EACH_UNIT(i) x.at[i] = positive_part(x.at[i]);
+  } else if (activation == WRNNT_GELU) {
+    WRNNT_EACH_UNIT(i) x.at[i] *= normal(x.at[i]).below;
+  } else if (activation == WRNNT_SILU) {
+    WRNNT_EACH_UNIT(i) x.at[i] *= sigmoid(x.at[i]);
+  } else if (activation == WRNNT_LEAKY_RELU) {
+    WRNNT_EACH_UNIT(i) x.at[i] *= RealOf<Stored>(x.at[i] > 0 ? 1 : kLeak);
+  }
+#undef WRNNT_EACH_UNIT
 }
 
 // Multiplies `gradient` by the activation's slope at `x`.
@@ -130,16 +149,17 @@ WRNNT_INLINE unsigned dropout_key(const wrnnt_joint& joint, int n, int frame, in
   return scramble(scramble(unsigned(moved)) + unsigned(moved >> 32));
 }
 
+// On the eight units from `x` on.
 template <typename Real>
 WRNNT_INLINE void drop(const wrnnt_joint& joint, Real scale, unsigned key, unsigned octet,
-                       Octet<Real>& x) {
+                       Real* x) {
   if (!joint.seed) return;
   // Each column's 16 bits are compared where they lie, at the top of a word.
   const unsigned last_dropped = (unsigned(joint.drop_below) << 16) - 1;
   WRNNT_EACH_COLUMN(i) {
     const unsigned mixed = mix(key + (octet * (kOctet / 2) + i / 2) * 0x9e3779b9u);
     // As the high and the low half of scramble's result.
-    x.at[i] *= (i % 2 ? mixed : mixed ^ mixed << 16) <= last_dropped ? 0 : scale;
+    x[i] *= (i % 2 ? mixed : mixed ^ mixed << 16) <= last_dropped ? 0 : scale;
   }
 }
 

@@ -6,10 +6,12 @@
 #define WRNNT_GPU 1
 #define WRNNT_INLINE __device__ __forceinline__
 #define WRNNT_UNROLL _Pragma("unroll")
+#define WRNNT_DO_NOT_UNROLL _Pragma("unroll 1")
 #else
 // Always inlined, so the linker cannot hand one instruction set's copy to another's caller.
 #define WRNNT_INLINE inline __attribute__((always_inline))
 #define WRNNT_UNROLL
+#define WRNNT_DO_NOT_UNROLL
 #endif
 
 #if defined(__CUDACC__) && !defined(__HIP__)

@@ -46,7 +46,7 @@ def constants():
     for module, names in (
         (_problem, "PADDED COMPACT REGIONS ROWS SUMS ARCS FLAT_LABELS"),
         (_abi, "LOG_WEIGHTS LOG_PROBS LOG_SOFTMAX HAT TDT MULTIBLANK COSTS GRADIENT BEST_PATH"),
-        (_abi, "TOO_LARGE BAD_INDICES MAX_JUMPS"),
+        (_abi, "TOO_LARGE BAD_INDICES MAX_JUMPS REACHABLE UNPROVEN OCCUPIED MARKED"),
     ):
         yield from ((name, getattr(module, name)) for name in names.split())
     for listed in _options.TOPOLOGIES, _options.ACTIVATIONS:

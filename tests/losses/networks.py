@@ -3,11 +3,13 @@
 from typing import NamedTuple
 
 import torch
-from harness import SIZES
-from reference import Batch
+from harness import SIZES, uneven_weights
+from reference import Batch, assert_cost
 from torch.nn import functional
 
-from .kinds import batch_for
+import warp_rnnt
+
+from .kinds import batch_for, options_for, reference_for
 
 
 class Network(NamedTuple):
@@ -41,3 +43,34 @@ def network_for(kind, sizes=SIZES, vocabulary=7, width=12, **options):
     shapes = (count, frames, width), (count, positions, width), (columns, width), (columns,)
     encoder, predictor, weight, bias = (torch.randn(*s, generator=generator) for s in shapes)
     return Network(encoder, predictor, weight / width**0.5, bias, *batch[1:])
+
+
+def differentiate(costs, network):
+    gradients = torch.autograd.grad(costs, network[:4], uneven_weights(len(costs)).to(costs))
+    return [x.detach().cpu() for x in (costs, *gradients)]
+
+
+def fused(kind, network, device, **options):
+    network = network.to(device)
+    costs = warp_rnnt.joint_rnnt_loss(*network, **options_for(kind, network), **options)
+    return differentiate(costs, network)
+
+
+def exact(kind, network, activation="tanh", **options):
+    network = network.to("cpu", torch.float64)
+    batch = network.batch(activation)
+    reference = reference_for(kind, batch, **options)
+    incoming = reference.gradient(uneven_weights(len(batch.scores)))
+    return [reference.costs, *torch.autograd.grad(batch.scores, network[:4], incoming)]
+
+
+def error(actual, expected):
+    return float((actual.double() - expected).norm() / expected.norm())
+
+
+def assert_close(network, actual, expected):
+    for n, arcs in enumerate((network.frames_lengths + network.labels_lengths).tolist()):
+        assert_cost(actual[0][n], expected[0][n], arcs)
+    for name, leaf, gradient, true in zip(Network._fields, network, actual[1:], expected[1:]):
+        assert (gradient.dtype, gradient.shape) == (leaf.dtype, leaf.shape)
+        assert error(gradient, true) <= (1e-9 if leaf.dtype == torch.float64 else 1e-5), name

@@ -5,23 +5,25 @@
 
 #include "lattice/best_path.h"
 #include "lattice/regions.h"
+#include "losses/bounds.h"
 #include "losses/copies.h"
 #include "losses/durations.h"
 #include "losses/joint.h"
+#include "losses/proof.h"
 #include "losses/pruning.h"
-#include "losses/selection.h"
 #include "losses/simple_gradient.h"
 
 namespace wrnnt {
 
 // What kernels' arguments are made of, and what a plan made on the host shares with the device.
 static_assert(sizeof(void*) == 8 && sizeof(Offset) == 8 && alignof(double) == 8, "layout");
-static_assert(sizeof(Plan) == 184 && sizeof(Batch<float>) == 272, "layout");
-static_assert(sizeof(Batch<double>) == 272 && sizeof(Utterance) == 80, "layout");
+static_assert(sizeof(Plan) == 192 && sizeof(Batch<float>) == 280, "layout");
+static_assert(sizeof(Batch<double>) == 280 && sizeof(Utterance) == 112, "layout");
 static_assert(sizeof(wrnnt_indices) == 96 && sizeof(wrnnt_topology) == 520, "layout");
 static_assert(sizeof(wrnnt_rows) == 40 && sizeof(wrnnt_sums) == 56, "layout");
-static_assert(sizeof(wrnnt_copy) == 56, "layout");
-static_assert(sizeof(JointTile<float>) == 312 && sizeof(SimpleGrid<float>) == 368, "layout");
+static_assert(sizeof(wrnnt_copy) == 56 && sizeof(wrnnt_selection) == 56 && sizeof(Tally) == 32,
+              "layout");
+static_assert(sizeof(JointTile<float>) == 336 && sizeof(SimpleGrid<float>) == 376, "layout");
 
 // How many of a kernel's blocks should fit on a multiprocessor. 0 leaves that to the compiler.
 template <typename Arguments>
@@ -88,6 +90,12 @@ struct GradientKernel {
 };
 
 constexpr int kJointThreads = 128;
+
+template <typename Real, int kJumps>
+struct BoundsKernel {
+  enum { kThreads = JointBounds<Real, kJumps>::kStrips * kWarp };
+  JointBounds<Real, kJumps> bounds;
+};
 
 template <typename Stored>
 struct HiddenKernel {

@@ -19,6 +19,15 @@ struct Team {
     return value;
   }
 
+  WRNNT_INLINE int sum_before(int value) const {
+    int sum = value;
+    for (int distance = 1; distance < kSize; distance *= 2) {
+      const int earlier = shuffle(sum, lane - distance);
+      if (lane >= distance) sum += earlier;
+    }
+    return sum - value;
+  }
+
   template <typename T>
   WRNNT_INLINE T maximum(T value) const {
     for (int distance = 1; distance < kSize; distance *= 2) {

@@ -25,7 +25,7 @@ WRNNT_INLINE void write_hidden_rows(const HiddenKernel<Stored>& kernel, HiddenRo
   for (Cursor at = {threadIdx.x / octets, threadIdx.x % octets}; at.row < rows;
        at.advance(stride, octets)) {
     const HiddenRow row = located[at.row];
-    tile.template write_hidden<State>(row, at.column, tile.activation_of(at.column));
+    tile.template write_hidden<State>(row, at.column, activation_of(tile.joint, at.column));
   }
 }
 
@@ -92,7 +92,7 @@ WRNNT_INLINE void scatter_frame(const JointTile<Stored>& tile, FrameRows frame, 
     for (int octet = 0; octet <= kSliceOctets; octet += kLine) {
       prefetch(tile.units_of(mine) + lesser(slice + octet, last_octet));
     }
-    const int position = tile.cell_of(mine) - frame.cell;
+    const int position = tile.cell_in(mine) - frame.cell;
     const unsigned key = dropout_key(joint, frame.utterance, frame.frame, position);
 #pragma unroll 1
     for (int turn = me.part; turn - me.part <= last; turn += kScatterParts) {
@@ -103,7 +103,7 @@ WRNNT_INLINE void scatter_frame(const JointTile<Stored>& tile, FrameRows frame, 
       const Octet<Real> input =
           encoder + widen(tile.template octet_at<State>(joint.predictor, predictor_row, me.octet));
       const Octet<Real> gradient = tile.input_gradient(input, incoming, shuffle(int(key), source),
-                                                       me.octet, tile.activation_of(me.octet));
+                                                       me.octet, activation_of(joint, me.octet));
       if (turn > last || !me.writes) continue;
       units = narrow_all<Stored>(gradient);
       sum = sum + gradient;

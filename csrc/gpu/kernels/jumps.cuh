@@ -24,8 +24,7 @@ struct Block {
 
 template <typename Real, bool kBest>
 WRNNT_INLINE void run(const JumpSweepKernel<Real, kBest>& kernel) {
-  const int directions = sweep_directions(kernel.batch);
-  sweep_jumps<kBest>(kernel.batch, blockIdx.x / directions, blockIdx.x % directions, kernel.costs,
+  sweep_jumps<kBest>(kernel.batch, sweep_item(kernel.batch, blockIdx.x), kernel.costs,
                      Block{int(threadIdx.x), int(blockDim.x)});
 }
 

@@ -4,6 +4,7 @@
 #endif
 
 #include "gpu/kernels/arcs.cuh"
+#include "gpu/kernels/bounds.cuh"
 #include "gpu/kernels/gradient.cuh"
 #include "gpu/kernels/jobs.cuh"
 #include "gpu/kernels/joint.cuh"

@@ -32,7 +32,7 @@ struct Relay {
 
 // Both directions count `place` (columns) and `time` (steps) from the corner where they start.
 // The lattice looks the same from both corners, so has_slot works on either pair.
-template <typename Real, bool kForward, bool kBest = false>
+template <typename Real, bool kForward, bool kBest>
 struct Sweep {
   enum { kChunk = Relay<Real>::kChunk };
   const Lattice lattice;
@@ -155,24 +155,25 @@ struct Sweep {
   }
 };
 
-// With a gradient to come, odd blocks find beta.
 template <typename Real, bool kBest>
 WRNNT_INLINE void run(const SweepKernel<Real, kBest>& kernel) {
   __shared__ Relay<Real> relay;
   const Batch<Real>& batch = kernel.batch;
-  const bool both = sweep_directions(batch) == 2;
-  const int n = both ? blockIdx.x / 2 : blockIdx.x;
-  Utterance& utterance = batch.utterances[n];
-  if (kBest || (both && blockIdx.x % 2)) {
-    if (utterance.invalid) return;
+  const SweepItem item = sweep_item(batch, blockIdx.x);
+  Utterance& utterance = batch.utterances[item.utterance];
+  if (item.backward) {
+    if (utterance.invalid || utterance.search.is_proven) return;
     const bool overflow = Sweep<Real, false, kBest>{utterance.lattice, batch}.run(relay);
     if (threadIdx.x == 0) utterance.beta_overflow = overflow;
-  } else {
-    const bool failed = utterance.invalid || Sweep<Real, true>{utterance.lattice, batch}.run(relay);
-    if (threadIdx.x == 0) {
-      kernel.costs[n] = record_total(batch, n, failed ? absent<Real>() : relay.paths, failed);
-    }
+    return;
   }
+  if (!utterance.search.is_proven) {
+    const bool failed =
+        utterance.invalid || Sweep<Real, true, kBest>{utterance.lattice, batch}.run(relay);
+    if (threadIdx.x != 0) return;
+    record_total(batch, item.utterance, failed ? absent<Real>() : relay.paths, failed);
+  }
+  if (threadIdx.x == 0) write_cost(batch, item.utterance, kernel.costs);
 }
 
 }  // namespace wrnnt

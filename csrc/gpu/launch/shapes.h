@@ -114,6 +114,11 @@ int sweep_jumps(Gpu gpu, const Batch<Real>& batch, Real* costs) {
   return launch_sweep(gpu, JumpSweepKernel<Real, kBest>{batch, costs});
 }
 
+template <typename Real, int kJumps>
+int joint_bounds(Gpu gpu, Offset blocks, const JointBounds<Real, kJumps>& bounds) {
+  return launch(gpu, blocks, BoundsKernel<Real, kJumps>{bounds});
+}
+
 template <typename Stored>
 int joint_hidden(Gpu gpu, const JointTile<Stored>& tile) {
   // About 16 octets a thread, which pays for locating the rows.

@@ -9,12 +9,17 @@ from harness import autocast, needs_torch, on, uneven_weights
 from reference import assert_same_bits
 
 import warp_rnnt
-from warp_rnnt import _layer
+from warp_rnnt import _layer, _tiles, _tiling
 
 from .problem import NAMES, error, exact, fused, random_problem, require_products
 
 pytestmark = needs_torch(2, 8, "products of half matrices in float32")
 SIZES = [(40, 12), (33, 14), (5, 0)]
+
+
+def set_wide_products(monkeypatch, available):
+    for module in _layer, _tiles:
+        monkeypatch.setattr(module, "has_wide_products", lambda *_: available)
 
 
 @pytest.fixture(autouse=True)
@@ -32,8 +37,8 @@ def as_on_a_gpu(device, monkeypatch):
         return real_mm(left, right, **keywords)
 
     monkeypatch.setattr(torch, "mm", mm)
-    monkeypatch.setattr(_layer, "on_gpu", lambda _: True)
-    monkeypatch.setattr(_layer, "has_wide_products", lambda *_: True)
+    monkeypatch.setattr(_tiling, "CPU_TILING", _tiling.GPU_TILING)
+    set_wide_products(monkeypatch, True)
 
 
 def step(problem, device, dtype, **options):
@@ -149,7 +154,7 @@ def test_a_bad_label_is_named(device):
 @pytest.mark.parametrize("memory_budget", [None, 20_000])
 def test_a_torch_without_wide_products(device, memory_budget, monkeypatch):
     require_products(device, torch.bfloat16)
-    monkeypatch.setattr(_layer, "has_wide_products", lambda *_: False)
+    set_wide_products(monkeypatch, False)
     problem = random_problem(SIZES, vocabulary=21)
     results = step(problem, device, torch.bfloat16, memory_budget=memory_budget)
     for name, actual, true in zip(NAMES, results[1:], exact(problem)[1]):

@@ -129,14 +129,14 @@ def test_autocast_takes_float32_parameters(device, dtype, half_states):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_skipping_saves_work_and_stays_below_rounding(device, dtype, monkeypatch):
     require_products(device, dtype)
-    kept, select = [], _joint._select
+    kept, select = [], _joint.select
 
     def spy(*arguments, **keywords):
         selection = select(*arguments, **keywords)
         kept.append(selection.cells)
         return selection
 
-    monkeypatch.setattr(_joint, "_select", spy)
+    monkeypatch.setattr(_joint, "select", spy)
     problem = random_problem(LONG, vocabulary=30)
     problem = problem._replace(weight=3 * problem.weight).cast(dtype)
     # A batch that fits one tile keeps its logits, and has nothing to skip.

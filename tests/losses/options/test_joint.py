@@ -5,51 +5,20 @@ import math
 import pytest
 import torch
 from harness import SIZES, half_dtypes, needs_torch, on, uneven_weights
-from reference import assert_cost, assert_same_bits
+from reference import assert_same_bits
 
 import warp_rnnt
 from warp_rnnt import _joint, _rows
 from warp_rnnt._options import make_options
 from warp_rnnt._shapes import length_indices
 
-from ..kinds import DURATIONS, KINDS, every_kind, loss, options_for, reference_for
-from ..networks import Network, network_for
+from ..kinds import DURATIONS, KINDS, every_kind, loss, options_for
+from ..networks import Network, assert_close, differentiate, error, exact, fused, network_for
 
 # A few rows a tile, so that tiles end inside frames and inside utterances.
 SMALL_TILES = 2500
 # A batch that fits one tile is computed in another way.
 both_tilings = pytest.mark.parametrize("memory_budget", [None, SMALL_TILES], ids=["tile", "tiles"])
-
-
-def differentiate(costs, network):
-    gradients = torch.autograd.grad(costs, network[:4], uneven_weights(len(costs)).to(costs))
-    return [x.detach().cpu() for x in (costs, *gradients)]
-
-
-def fused(kind, network, device, **options):
-    network = network.to(device)
-    costs = warp_rnnt.joint_rnnt_loss(*network, **options_for(kind, network), **options)
-    return differentiate(costs, network)
-
-
-def exact(kind, network, activation="tanh", **options):
-    network = network.to("cpu", torch.float64)
-    batch = network.batch(activation)
-    reference = reference_for(kind, batch, **options)
-    incoming = reference.gradient(uneven_weights(len(batch.scores)))
-    return [reference.costs, *torch.autograd.grad(batch.scores, network[:4], incoming)]
-
-
-def error(actual, expected):
-    return float((actual.double() - expected).norm() / expected.norm())
-
-
-def assert_close(network, actual, expected):
-    for n, arcs in enumerate((network.frames_lengths + network.labels_lengths).tolist()):
-        assert_cost(actual[0][n], expected[0][n], arcs)
-    for name, leaf, gradient, true in zip(Network._fields, network, actual[1:], expected[1:]):
-        assert (gradient.dtype, gradient.shape) == (leaf.dtype, leaf.shape)
-        assert error(gradient, true) <= (1e-9 if leaf.dtype == torch.float64 else 1e-5), name
 
 
 def verify(kind, network, device, memory_budget=None, check=True, **options):

@@ -1,0 +1,52 @@
+// The bounds of losses/bounds.h. Threads share out the blocks.
+#pragma once
+
+#include "cpu/parallel.h"
+#include "losses/bounds.h"
+
+namespace wrnnt {
+
+template <typename Real, int kJumps>
+void bound_block(const JointBounds<Real, kJumps>& bounds, BlockStart block) {
+  using Bounds = JointBounds<Real, kJumps>;
+  constexpr int kCount = Bounds::kFrames * Bounds::kStrips, kLanes = 16 / sizeof(Real);
+  const auto for_each_strip = [](auto visit) {
+    for (int i = 0; i < kCount; ++i) visit(i, i % Bounds::kFrames, i / Bounds::kFrames);
+  };
+  bool needed[kCount], any_needed = false;
+  for_each_strip([&](int i, int frame, int strip) {
+    any_needed |= needed[i] = bounds.is_needed(block, frame, strip);
+  });
+
+  typename Bounds::Staged staged;
+  typename Bounds::Products products[kCount][Bounds::kStrip];
+  int jump = bounds.first_jump();
+  do {
+    for_each_strip(
+        [&](int i, int frame, int strip) { bounds.start(products[i], block, frame, strip); });
+    for (int octet = 0; any_needed && octet < bounds.octets(); octet += Bounds::kChunkOctets) {
+      bounds.stage(staged, block, octet, jump, 0, 1);
+      for_each_strip([&](int i, int frame, int strip) {
+        if (needed[i]) bounds.template add<kLanes>(products[i], staged, octet, frame, strip);
+      });
+    }
+    for_each_strip([&](int i, int frame, int strip) {
+      bounds.finish(products[i], block, jump, frame, strip);
+    });
+    jump += kJumps;
+  } while (kJumps && jump < bounds.batch.jump_count);
+}
+
+template <typename Real, int kJumps>
+int joint_bounds(Cpu cpu, Offset blocks, const JointBounds<Real, kJumps>& shared) {
+  const Offset cost = 2LL * shared.joint.width * shared.kFrames * shared.kPositions;
+  return parallel_for(cpu, blocks, cost, [&](Offset begin, Offset end) {
+    const JointBounds<Real, kJumps> bounds = shared;  // a copy that no store can alias
+    for (Offset index = begin; index < end; ++index) {
+      const BlockStart block = bounds.block_start(unsigned(index));
+      if (bounds.cell_at(block, 0, 0).live) bound_block(bounds, block);
+    }
+  });
+}
+
+}  // namespace wrnnt

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from ..matrix.variants import matrix_json
 from ..support.project import VERSION, read_sources
 from .archives import read_wheel, write_sdist
+from .manifest import MANIFEST
 from .selector_backend import STEM, metadata
 
 _PYPROJECT = b"""\
@@ -20,12 +21,7 @@ backend-path = ["."]
 
 
 def build_sdist(out_dir: Path, available: Iterable[str] | None = None) -> Path:
-    """Write the sdist. Given `available`, it asks by itself for those variants' wheels only.
-
-    It knows each wheel in `out_dir` by its manifest, since a build can narrow the targets.
-    """
-    matrix = json.loads(matrix_json())
-    matrix["variants"] = [_as_built(entry, out_dir) for entry in matrix["variants"]]
+    """Writes the sdist, which chooses among the variants in `available`, or else among all."""
     files = {
         **read_sources("LICENSE", "warp_rnnt/_version.py", "warp_rnnt/_install/selection"),
         "warp_rnnt/__init__.py": b"",
@@ -34,16 +30,28 @@ def build_sdist(out_dir: Path, available: Iterable[str] | None = None) -> Path:
         "PKG-INFO": metadata("Dynamic: Requires-Dist"),
         "pyproject.toml": _PYPROJECT,
         "selector_backend.py": Path(__file__).with_name("selector_backend.py").read_bytes(),
-        "matrix.json": json.dumps(matrix, indent=1).encode(),
-        "available.json": json.dumps(None if available is None else sorted({*available})).encode(),
+        "matrix.json": matrix_json().encode(),
     }
-    members = {f"{STEM}/{name}": data for name, data in files.items()}
+    members = offering({f"{STEM}/{name}": data for name, data in files.items()}, out_dir)
+    names = None if available is None else sorted({*available})
+    members[f"{STEM}/available.json"] = json.dumps(names).encode()
     return write_sdist(out_dir / f"{STEM}.tar.gz", members)
 
 
-def _as_built(entry: dict[str, object], folder: Path) -> dict[str, object]:
-    package = f"warp_rnnt_{entry['variant']}"
-    for wheel in folder.glob(f"{package}-{VERSION}-*.whl"):
-        manifest = json.loads(read_wheel(wheel)[f"{package}/manifest.json"])
-        return {**entry, "targets": manifest["targets"], "ptx": manifest["ptx"]}
-    return entry
+def offering(members: Mapping[str, bytes], folder: Path) -> dict[str, bytes]:
+    """The sdist's members, changed to offer the variants whose wheels are in `folder`.
+
+    Their targets come from their manifests, since a build may have narrowed them.
+    """
+    matrix, available = json.loads(members[f"{STEM}/matrix.json"]), []
+    for entry in matrix["variants"]:
+        package = f"warp_rnnt_{entry['variant']}"
+        for wheel in folder.glob(f"{package}-{VERSION}-*.whl"):
+            manifest = json.loads(read_wheel(wheel)[f"{package}/{MANIFEST}"])
+            entry.update(targets=manifest["targets"], ptx=manifest["ptx"])
+            available.append(entry["variant"])
+    return {
+        **members,
+        f"{STEM}/matrix.json": json.dumps(matrix, indent=1).encode(),
+        f"{STEM}/available.json": json.dumps(sorted(available)).encode(),
+    }

@@ -1,6 +1,7 @@
 """pip and uv install from the static index, served on loopback."""
 
 import functools
+import json
 import os
 import shutil
 import subprocess
@@ -9,16 +10,20 @@ import venv
 from http.server import SimpleHTTPRequestHandler
 
 import pytest
+from machines.fake_machine import variant_wheel
+from machines.fake_machine import write_wheel as stand_in_wheel
 from packaging.metadata import Metadata
 
 from pipeline import BuildError
-from pipeline.package.archives import read_wheel, write_wheel
+from pipeline.package.archives import read_sdist, read_wheel, write_wheel
 from pipeline.package.index import write_index
+from pipeline.package.selector import build_sdist
+from pipeline.package.selector_backend import STEM
 from pipeline.package.wheels import build_all_wheel
 from pipeline.support.project import VERSION, read_tree
 from pipeline.support.system import write_tree
 
-from .helpers import MATRIX, pipeline, serving
+from .helpers import MATRIX, pipeline, serving, sha256
 
 
 def install(installer, site, name, home, *options):
@@ -115,7 +120,7 @@ def test_a_resolver_needs_only_the_metadata_files(two_releases, tmp_path):
 def test_a_published_file_is_never_replaced(two_releases, tmp_path):
     before, dist = read_tree(two_releases), release(tmp_path, "2.0", b"other")
     shutil.copytree(release(tmp_path, "1.5"), dist, dirs_exist_ok=True)
-    with pytest.raises(BuildError, match=r"other bytes for thing-2\.0.*Raise the version"):
+    with pytest.raises(BuildError, match=r"other bytes for thing-2\.0.*raise the version"):
         write_index(dist, two_releases)
     assert read_tree(two_releases) == before
 
@@ -137,3 +142,75 @@ def test_warp_rnnt_all_requires_its_variants_except_on_macos(tmp_path):
 def test_an_empty_folder_is_refused(tmp_path):
     with pytest.raises(BuildError, match="nox -s build"):
         write_index(tmp_path, tmp_path / "site")
+
+
+@pytest.mark.slow
+def test_deleting_a_projects_last_file_removes_it_from_the_index(two_releases, tmp_path):
+    for wheel in two_releases.glob("files/*.whl"):
+        wheel.unlink()
+    stand_in_wheel(tmp_path / "dist", "other", {})
+    write_index(tmp_path / "dist", two_releases)
+    left = read_tree(two_releases)
+    assert "simple/other/index.html" in left
+    assert [name for name, data in left.items() if b"thing" in name.encode() + data] == []
+
+
+@pytest.mark.slow
+def test_upload_times_are_read_from_a_site_of_release_1_2(tmp_path):
+    name, site = "thing-1.0-py3-none-any.whl", tmp_path / "site"
+    entry = {"filename": name, "hash": "sha256=0", "upload_timestamp": 1_600_000_000}
+    write_tree(site, {"packages.json": f"{json.dumps(entry)}\n".encode()})
+    write_index(release(tmp_path, "1.0"), site)
+    assert '-time="2020-09-13T12:26:40Z"' in (site / "simple/thing/index.html").read_text()
+
+
+def build_and_index(dist, site, *variants):
+    """As `nox -s build -- VARIANTS` and `nox -s index`, with wheels that hold no code."""
+    for name in variants:
+        variant_wheel(dist, name)
+    build_sdist(dist, [name for name in MATRIX.variants if any(dist.glob(f"*_{name}-*"))])
+    write_index(dist, site)
+
+
+def offers(site):
+    """The variants that each revision of warp-rnnt-auto offers, by its folder."""
+    return {
+        sdist.parent.name: json.loads(read_sdist(sdist)[f"{STEM}/available.json"])
+        for sdist in site.rglob("*.tar.gz")
+    }
+
+
+@pytest.mark.slow
+def test_auto_follows_the_variants_of_the_site_and_no_published_file_changes(tmp_path):
+    dist, site = tmp_path / "dist", tmp_path / "site"
+    build_and_index(dist, site, "rocm57")
+    published = read_tree(site / "files")
+    assert published[f"{STEM}.tar.gz"] == (dist / f"{STEM}.tar.gz").read_bytes()
+    build_and_index(dist, site, "cu118")
+    build_and_index(dist, site)  # nothing is new
+    build_and_index(tmp_path / "another dist", site, "cu121")
+    assert read_tree(site / "files").items() >= published.items()
+    next(site.glob("files/*cu118*.whl")).unlink()
+    build_and_index(tmp_path / "another dist", site)
+    assert offers(site) == {
+        "files": ["rocm57"],
+        "2": ["cu118", "rocm57"],
+        "3": ["cu118", "cu121", "rocm57"],
+        "4": ["cu121", "rocm57"],
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+@pytest.mark.parametrize("locked", [False, True])
+def test_installers_take_the_new_auto_unless_the_old_one_is_locked(tmp_path, installer, locked):
+    dist, site = tmp_path / "dist", tmp_path / "site"
+    build_and_index(dist, site, "rocm57")
+    option = f"--hash=sha256:{sha256(dist / f'{STEM}.tar.gz')}" if locked else ""
+    (tmp_path / "pins.txt").write_text(f"warp-rnnt-auto=={VERSION} {option}")
+    build_and_index(dist, site, "cu118")
+    # With the other revision gone, only the right choice can be downloaded.
+    (site / "files" / ("2" if locked else "") / f"{STEM}.tar.gz").unlink()
+    done, packages = install(installer, site, f"-r{tmp_path}/pins.txt", tmp_path / "e", "--no-deps")
+    assert done.returncode == 0, done.stderr
+    assert (packages / f"{STEM}.dist-info").is_dir()

@@ -1,7 +1,8 @@
-"""Makes the base's sdist and wheels, each variant's wheel, and warp-rnnt-all."""
+"""Makes the sdist and wheels of warp-rnnt itself, each variant's wheel, and warp-rnnt-all."""
 
 from __future__ import annotations
 
+import email
 import functools
 import json
 import re
@@ -9,6 +10,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from urllib.parse import quote
 
 from packaging.licenses import InvalidLicenseExpression, canonicalize_license_expression
 
@@ -27,9 +29,9 @@ SBOM = "sboms/sbom.cdx.json"
 
 
 def build_wheel(product: Platform | Variant, folder: Path, csrc: Path = CSRC) -> Path:
-    sources = read_tree(csrc)  # once, so that an edit during the build cannot slip past the cache
+    sources = read_tree(csrc)  # read once, so that cache keys match what is compiled
     if isinstance(product, Variant):
-        files, about = _device_files(product, sources), _variant_metadata(product)
+        files, core_metadata = _device_files(product, sources), _variant_metadata(product)
     else:
         library = host.library(host.pinned_compiler(product.name), sources, product.label)
         files = read_tree(ROOT / "warp_rnnt")
@@ -37,16 +39,19 @@ def build_wheel(product: Platform | Variant, folder: Path, csrc: Path = CSRC) ->
         files["_lib/matrix.json"] = matrix_json().encode()
         if product.has_gpus:
             files.update(_device_files(load().base_ptx, sources, BASE_PTX))
-        about = _from_setuptools()["PKG-INFO"].decode()
+        core_metadata = _from_setuptools()["PKG-INFO"].decode()
 
     licenses = {
         license_file(runtime): _license_text(runtime, install(recipe, name))
         for name, recipe in toolchains(product).items()
         for runtime in recipe.links
     }
-    listed = "".join(f"License-File: {name}\n" for name in licenses)
+    fields = email.message_from_string(core_metadata)
+    fields.replace_header("License-Expression", license_expression(product))
+    for name in licenses:
+        fields.add_header("License-File", name)
     info = {
-        "METADATA": re.sub("License-File: LICENSE\n", rf"\g<0>{listed}", about, count=1).encode(),
+        "METADATA": fields.as_string().encode(),
         SBOM: sbom(product),
         **{f"licenses/{name}": text for name, text in licenses.items()},
     }
@@ -60,9 +65,9 @@ def build_all_wheel(variants: Sequence[Variant], folder: Path) -> Path:
         "Installs warp-rnnt, the RNN-Transducer loss for PyTorch, with the fewest variants that\n"
         "give every NVIDIA and AMD GPU its best code. It is for images, clusters and lock files."
     )
-    about = _metadata("all", "warp-rnnt with machine code for every GPU", text, needs)
+    fields = _metadata("all", "warp-rnnt with machine code for every GPU", text, needs)
     path = folder / f"warp_rnnt_all-{VERSION}-py3-none-any.whl"
-    return _write(path, ["any"], {}, {"METADATA": about.encode()})
+    return _write(path, ["any"], {}, {"METADATA": fields.encode()})
 
 
 def sdist_files() -> dict[str, bytes]:
@@ -78,7 +83,7 @@ def base_sdist(folder: Path) -> Path:
 
 
 def toolchains(product: Platform | Variant) -> dict[str, Recipe]:
-    """Every toolchain that has a part in this wheel, by name."""
+    """Every toolchain that is needed to build this wheel, by name."""
     matrix = load()
     if isinstance(product, Platform):
         ptx = toolchains(matrix.base_ptx) if product.has_gpus else {}
@@ -93,10 +98,17 @@ def license_file(runtime: Runtime) -> str:
     return f"LICENSE.{runtime.name}"
 
 
+def license_expression(product: Platform | Variant) -> str:
+    """The SPDX expression for all the code in the wheel: ours, and what the SBOM lists."""
+    linked = [_spdx(runtime) for recipe in toolchains(product).values() for runtime in recipe.links]
+    terms = [f"({term})" if " OR " in term else term for term in (metadata()["license"], *linked)]
+    return " AND ".join(dict.fromkeys(terms))
+
+
 def sbom(product: Platform | Variant) -> bytes:
-    """CycloneDX, as PEP 770 advises: others' code in the wheel, and the packages that built it."""
+    """A CycloneDX SBOM (PEP 770): third-party code in the wheel, and the tools that built it."""
     name, recipes = product.package.replace("_", "-"), toolchains(product).values()
-    root = f"pkg:pypi/{name}@{VERSION}"
+    root = f"pkg:pypi/{name}@{quote(VERSION)}"
     linked = [_linked(runtime, recipe) for recipe in recipes for runtime in recipe.links]
     tools = dict.fromkeys(package for recipe in recipes for package in packages(recipe))
     wheel = {"type": "library", "bom-ref": root, "name": name, "version": VERSION, "purl": root}
@@ -112,16 +124,22 @@ def sbom(product: Platform | Variant) -> bytes:
 
 
 def _linked(runtime: Runtime, recipe: Recipe) -> dict[str, object]:
+    """The SBOM's component for a runtime that the compiler links in."""
     where = f"variants.toml: runtimes.{runtime.name}"
     sources = [p for p in packages(recipe) if re.fullmatch(runtime.package, p.name)]
     if len(sources) != 1:
         raise BuildError(f"{where}.package must match one locked package, not {len(sources)}.")
-    try:
-        licenses = [{"expression": canonicalize_license_expression(runtime.license)}]
-    except InvalidLicenseExpression as error:
-        raise BuildError(f"{where}.license must be an SPDX expression. {error}") from None
+    licenses = [{"expression": _spdx(runtime)}]
     own = {"type": "library", "bom-ref": runtime.name, "name": runtime.name, "licenses": licenses}
     return {**_component(sources[0]), **own}
+
+
+def _spdx(runtime: Runtime) -> str:
+    try:
+        return canonicalize_license_expression(runtime.license)
+    except InvalidLicenseExpression as error:
+        where = f"variants.toml: runtimes.{runtime.name}.license"
+        raise BuildError(f"{where} must be an SPDX expression. {error}") from None
 
 
 def _component(package: Package) -> dict[str, object]:
@@ -163,7 +181,7 @@ def _write(path: Path, tags: Sequence[str], files: Files, info: Files) -> Path:
 
 @functools.cache
 def _from_setuptools() -> Files:
-    """The metadata and the list of sources, so that a release and a source install agree."""
+    """The egg-info files, so that a release has the metadata and sources of a source install."""
     with tempfile.TemporaryDirectory() as scratch:
         run([sys.executable, "setup.py", "egg_info", "--egg-base", scratch], cwd=ROOT)
         return read_tree(Path(scratch, "warp_rnnt.egg-info"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import tempfile
 import venv
@@ -9,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ..support.project import VERSION
-from ..support.system import run
+from ..support.system import run, say
 from ..toolchain.fetch import python_with
 
 PIP = ("-m", "pip", "install", "--no-cache-dir", "--disable-pip-version-check")
@@ -44,22 +45,36 @@ def try_out(
     expected: Sequence[str],
     variables: Mapping[str, str] | None = None,
 ) -> str:
-    """Runs `commands`, each the arguments of a new environment's Python. They must install the
-    distributions in `expected`. No installer's settings apply, so none looks for them elsewhere.
+    """Runs Python with each of `commands` in a new environment, then computes a loss there.
+
+    The commands must install the distributions in `expected`. The user's pip and uv settings are
+    turned off, so that only the sources in the commands are searched.
     """
-    hidden = ("PYTHON", "WARP_RNNT_", "PIP_", "UV_")
-    env = {key: value for key, value in os.environ.items() if not key.startswith(hidden)}
-    sites = "import site; print(*site.getsitepackages(), sep='\\n')"
-    borrowed = run([python_with("torch"), "-c", sites], env=env)
+    env = _clean_environment()
     installing = {**env, **(variables or {}), "PIP_CONFIG_FILE": os.devnull, "UV_NO_CONFIG": "1"}
     with tempfile.TemporaryDirectory(prefix="warp-rnnt-") as scratch:
         home = Path(scratch)
         venv.create(home, symlinks=True)
         python = home / "bin/python"
-        # torch and pip are borrowed from the cache, since torch can be gigabytes.
-        (next(home.glob("lib/*/site-packages")) / "borrowed.pth").write_text(borrowed)
+        (next(home.glob("lib/*/site-packages")) / "borrowed.pth").write_text(_torch_and_pip())
         for command in commands:
             run([python, *command], cwd=home, env=installing)
         pins = [f"{name}=={VERSION}" for name in expected]
         warnings = "-Wignore:Failed to initialize NumPy"
         return run([python, warnings, "-c", _SCRIPT, *pins], cwd=home, env=env).strip()
+
+
+def _clean_environment() -> dict[str, str]:
+    hidden = ("PYTHON", "WARP_RNNT_", "PIP_", "UV_")
+    return {key: value for key, value in os.environ.items() if not key.startswith(hidden)}
+
+
+@functools.cache
+def _torch_and_pip() -> str:
+    """The folders, one to a line, of the cached torch and pip that every trial shares."""
+    say(
+        "Trying the wheels needs torch. The first time, that is a download of several GB into "
+        "the cache. `nox -s build -- --no-trial` builds the wheels without it."
+    )
+    sites = "import site; print(*site.getsitepackages(), sep='\\n')"
+    return run([python_with("torch"), "-c", sites], env=_clean_environment())

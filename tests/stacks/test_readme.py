@@ -33,6 +33,6 @@ def test_the_readme_works_as_written(environment, tmp_path):
             printed += done.stdout + done.stderr
 
     assert "SlowPathWarning" not in printed
-    assert f"in {checkout / 'warp_rnnt'}\n" in printed  # the source folder does come first
+    assert f"in {environment.packages / 'warp_rnnt'}\n" in printed  # not the checkout's folder
     assert re.search(r"(?m)^(Variants)? +cu121: ", printed)
     assert "cpu: correct, using the CPU library" in printed

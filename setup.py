@@ -9,7 +9,8 @@ from setuptools.command.build_ext import build_ext
 
 if sys.platform == "win32":
     sys.exit(
-        "warp-rnnt does not build on Windows. Install its wheel, which a Linux machine builds."
+        "warp-rnnt cannot be compiled on Windows. Install its Windows wheel, from the release's "
+        "index or from `nox -s build -- base-windows` on Linux: see docs/install.md."
     )
 
 ROOT = Path(__file__).resolve().parent
@@ -27,7 +28,7 @@ class BuildLibraries(build_ext):
         from pipeline.commands import source
         from pipeline.compile.steps import run_afresh, run_cached
 
-        # Only a checkout that is being worked on is built often enough to deserve a cache.
+        # Only editable and in-place builds are repeated often enough to need the cache.
         in_place = self.editable_mode or self.inplace
         top, run = (ROOT, run_cached) if in_place else (Path(self.build_lib), run_afresh)
         try:
@@ -37,7 +38,7 @@ class BuildLibraries(build_ext):
 
 
 class AnyPythonWheel(bdist_wheel):
-    """The library links neither libpython nor libtorch."""
+    """Tags the wheel py3-none, since the library links neither libpython nor libtorch."""
 
     def get_tag(self) -> tuple[str, str, str]:
         return "py3", "none", super().get_tag()[2]

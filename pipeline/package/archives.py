@@ -32,7 +32,7 @@ def write_wheel(path: Path, files: Mapping[str, bytes]) -> Path:
     with tempfile.TemporaryDirectory(prefix="warp-rnnt-") as scratch:
         tree = Path(scratch, "tree")
         write_tree(tree, files)
-        for name in files:  # or the umask would reach the wheel
+        for name in files:  # otherwise the modes would depend on the umask
             (tree / name).chmod(0o755 if name.endswith((".so", ".dylib")) else 0o644)
         env = {**os.environ, "SOURCE_DATE_EPOCH": str(_TIMESTAMP)}
         run([sys.executable, "-m", "wheel", "pack", tree, "--dest-dir", scratch], env=env)

@@ -1,1 +1,1 @@
-"""Choosing, installing and loading the native code, and the commands for it. No loss is here."""
+"""Chooses, installs and loads the native code, and has `select`, `install` and `doctor`."""

@@ -13,7 +13,7 @@ _DRIVER_FAULTS = {host.NO_DRIVER, host.MISSING_SYMBOL, host.OTHER_DRIVER, host.B
 
 
 class Search:
-    """The search for one GPU's kernels. After a failure that may pass, `run` goes on from there."""
+    """The search for one GPU's kernels. After a temporary failure, `run` can be called again."""
 
     def __init__(self, library: ctypes.CDLL, index: int) -> None:
         self.library, self._index = library, index
@@ -25,9 +25,9 @@ class Search:
         self.named = read_override(os.environ.get(OVERRIDE), names)
 
         self.loaded: Fit | None = None
-        self.postponed = ""  # the cause of a failure that may pass, such as a full GPU
+        self.postponed = ""  # the cause of a temporary failure, such as a full GPU
         self.failures: dict[str, str] = {}  # by variant, why it did not load
-        self.refused: dict[str, int] = {}  # those that are intact, with the launcher's status
+        self.refused: dict[str, int] = {}  # intact variants that the driver refused: the status
         # The variants that fit and have not failed. The first is loaded, or is being tried.
         self.queue = [
             fit
@@ -55,7 +55,7 @@ class Search:
                 self.failures[name] = str(error)
                 del self.queue[0]
             except host.LoadError as error:
-                if error.status == host.TRY_AGAIN:  # the next variant would fare no better
+                if error.status == host.TRY_AGAIN:  # any other variant would fail too
                     self.postponed = str(error)
                     return
                 self.failures[name], self.refused[name] = _refusal(error), error.status

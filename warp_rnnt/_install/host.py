@@ -48,14 +48,14 @@ def open_library(path: Path) -> ctypes.CDLL:
 
 
 def bind_driver(library: ctypes.CDLL, platform: str, driver: str) -> None:
-    """Point the launcher at the driver, or HIP runtime, that torch has loaded."""
+    """Make the library launch kernels through the CUDA driver or HIP runtime that torch uses."""
     message = ctypes.create_string_buffer(_MESSAGE_BYTES)
     status = library.wrnnt_gpu_bind(_DRIVERS[platform], os.fsencode(driver), message, len(message))
     _check(status, message.value)
 
 
 def load_image(library: ctypes.CDLL, gpu: int, image: bytes) -> None:
-    """Load device code on a GPU, from a copy that is kept."""
+    """Load device code on a GPU. The driver gets a copy that lives as long as the process."""
     # Newer HIP rejects an image that spans two memory mappings, as one on the heap can.
     pages = mmap.mmap(-1, max(len(image), 1), access=mmap.ACCESS_COPY)
     pages.write(image)
@@ -71,10 +71,13 @@ def _check(status: int, message: bytes) -> None:
 
 
 def _is_truncated(library: Path) -> bool:
-    """Whether it ends before its ELF section table does: opening it could then raise SIGBUS."""
+    """Whether the file ends before its ELF section table, which comes last.
+
+    dlopen maps such a file without checking its size, and the process then dies of SIGBUS.
+    """
     with library.open("rb") as file:
         header = file.read(64)
     if len(header) < 64 or not header.startswith(b"\x7fELF\x02\x01"):
-        return False  # the system's loader refuses these safely, or they are not ELF
+        return False  # too short for dlopen to accept, or not 64-bit ELF
     table, entry_size, entries = struct.unpack_from("<Q10xHH", header, 40)
     return bool(library.stat().st_size < table + entry_size * entries)

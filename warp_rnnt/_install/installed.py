@@ -27,7 +27,7 @@ _WHEEL_NAME = re.compile(r"(cu|rocm)[0-9]+")
 
 
 class DamagedError(Exception):
-    """A file of device code is not what its manifest says. The text is a verdict on the variant."""
+    """A file of device code does not match its manifest. The text follows the variant's name."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Installed:
 
     @property
     def location(self) -> Path:
-        """The file that stands for it in reports: its device code, unless there are several."""
+        """The path that reports show: its one file of device code, or else its manifest."""
         return self.folder / (next(iter(self.files)) if len(self.files) == 1 else _MANIFEST)
 
     def file_for(self, gpu: str) -> str:
@@ -68,7 +68,7 @@ class Installed:
         return data
 
     def damage(self) -> str:
-        """The fault, if any, after reading every file as well."""
+        """What is wrong with its manifest or any of its files; empty if nothing is."""
         try:
             for name in self.files:
                 self.read(name)
@@ -78,7 +78,7 @@ class Installed:
 
 
 def find_installed(places: Iterable[str | Path] | None = None) -> list[Installed]:
-    """Every variant in `places`, by default the import path. Of two copies, a sound one counts."""
+    """Every variant in `places`, by default the import path. Intact copies are preferred."""
     found: dict[str, Installed] = {}
     if places is None:
         places = [*sys.path, GENERATED.parents[1]]
@@ -102,7 +102,7 @@ def _folders(places: Iterable[str | Path]) -> Iterator[tuple[str, Path]]:
         except (OSError, ValueError):  # a zip file, or an entry that is no path
             continue
         for entry in sorted(entries):
-            # A .dist-info without its folder is a damaged variant that pip takes for installed.
+            # A .dist-info without its folder is a damaged variant, which pip lists as installed.
             match = _FOLDER.fullmatch(entry) or _INSTALLER_RECORD.fullmatch(entry)
             if match:
                 folder = Path(place, f"warp_rnnt_{match[1]}").absolute()
@@ -143,7 +143,7 @@ def _read_files(manifest: Fields) -> dict[str, tuple[int, int]]:
 
 
 def matrix_or_empty() -> Matrix:
-    """For callers that can do without it: an installed variant loads by its manifest alone."""
+    """The list of variants, or an empty one. Loading a variant needs only its own manifest."""
     try:
         return read_matrix(MATRIX)
     except SelectionError:

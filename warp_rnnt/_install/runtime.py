@@ -21,15 +21,15 @@ def describe_torch() -> Torch:
         version=str(torch.__version__),
         cuda=parse_level(torch.version.cuda or ""),
         hip=parse_level(getattr(torch.version, "hip", None) or ""),
-        # A target of a kind that we do not know might serve any GPU.
+        # With a target that we cannot parse, list none, so that no GPU is said to lack code.
         targets=targets if all(map(platform_of, targets)) else (),
     )
 
 
 def describe_device(index: int) -> Machine:
-    """This machine as if it had that one GPU; with no GPU if its target cannot be told.
+    """This machine, with only that GPU listed; with none if its target is unknown.
 
-    It makes torch load its driver, which the launcher relies on.
+    As a side effect torch loads the GPU's driver, which `host.bind_driver` needs.
     """
     build = describe_torch()
     properties = torch.cuda.get_device_properties(index)
@@ -50,11 +50,11 @@ def describe_device(index: int) -> Machine:
 
 
 def driver_name(build: Torch) -> str:
-    """The loaded library in which to look up the calls that torch launches through."""
+    """The already loaded library in which to look up the driver's functions."""
     if sys.platform == "win32":
         return f"amdhip64_{build.hip[0]}.dll" if build.hip else "nvcuda.dll"
-    # A process may hold several HIP runtimes, and any of them may answer to HIP's name. A look-up
-    # in torch's own library finds the one that torch links.
+    # A process may hold several HIP runtimes, and any of them may have HIP's usual name. A
+    # look-up through torch's own library finds the one that torch links.
     return torch._C.__file__ if build.hip else "libcuda.so.1"
 
 
@@ -72,5 +72,5 @@ def _cuda_driver(build: Torch) -> Level | None:
             return driver_level(version.value)
     except (OSError, AttributeError):
         pass  # binding the driver will say what is wrong with it
-    # torch is running on this device, so the driver is at least of torch's own generation.
+    # torch is running on this device, so the driver supports torch's major version of CUDA.
     return build.cuda and driver_floor(build.cuda)

@@ -5,7 +5,7 @@ __version__ = "1.2.0"
 
 # PyPI accepts no version with a local label, so only our own files can satisfy a pin that has one.
 # docs/releasing.md says when it may be removed.
-_LOCAL_LABEL = ""
+_LOCAL_LABEL = "+selfhosted"
 
 # The version that installers see: in file names, metadata and pins.
 DIST_VERSION = __version__ + _LOCAL_LABEL

@@ -29,7 +29,7 @@ DIST, SITE = FOLDER / "dist", FOLDER / "site"
 
 
 def release(matrix: Matrix, orders: Sequence[Order], step: str | None, how: Builder) -> None:
-    """Runs one step or, from an empty folder, all of them."""
+    """Runs one step. With no `step`, empties build/release/ and runs all four."""
     with _serving() as address:
         if not step:
             shutil.rmtree(FOLDER, ignore_errors=True)
@@ -47,7 +47,7 @@ def release(matrix: Matrix, orders: Sequence[Order], step: str | None, how: Buil
 
 
 def _assemble(matrix: Matrix, orders: Sequence[Order]) -> None:
-    """Audits the wheels, which other machines may have built, and adds the rest beside them."""
+    """Audits the wheels, which other machines may have built, and adds the remaining files."""
     products = {DIST / wheel_name(order.product): order.product for order in orders}
     if missing := [path.name for path in products if not path.exists()]:
         raise BuildError(f"{DIST} lacks {', '.join(missing)}. Run the step `build` first.")
@@ -64,7 +64,7 @@ def _assemble(matrix: Matrix, orders: Sequence[Order]) -> None:
     require(rest)
     ours = {*products, *(outcome.path for outcome in rest)}
     if strays := [path.name for path in DIST.iterdir() if path not in ours]:
-        raise BuildError(f"{DIST} has what is no part of this release. Remove {', '.join(strays)}.")
+        raise BuildError(f"{DIST} has files from outside this release. Remove {', '.join(strays)}.")
     twine = [sys.executable, "-m", "twine", "--no-color", "check", "--strict"]
     run([*twine, *DIST.iterdir()])
     say(f"All {len(ours)} files pass `twine check --strict`.")
@@ -90,10 +90,10 @@ def _install_by_each_route(matrix: Matrix, orders: Sequence[Order], address: str
     if not variants:
         return
     route("pip, every variant", [pip(*(f"-{name}" for name in variants))], variants)
-    # This machine may have no GPU to choose for.
+    # Name the variant, since this machine may have no GPU.
     one, forced = variants[:1], {"WARP_RNNT_VARIANT": variants[0]}
     route("pip, warp-rnnt-auto for a GPU", [pip("-auto")], ["auto", *one], **forced)
-    # A real release records its public address, where these files are yet to appear.
+    # A real release's wheels record its public index, which does not have these files yet.
     source = [] if index_url() == index else ["--index-url", index]
     install = ["-m", "warp_rnnt", "install", *source]
     route("python -m warp_rnnt install", [pip(""), install], one, **forced)
@@ -102,12 +102,13 @@ def _install_by_each_route(matrix: Matrix, orders: Sequence[Order], address: str
     if set(needed) <= set(variants):
         gives = ["all", *needed]
         route("pip, warp-rnnt-all", [pip("-all")], gives)
-    # uv leaves out a file with no upload time, and does not see the borrowed torch.
+    # --exclude-newer checks the upload times. torch is excluded, as uv cannot see the cached one.
     tomorrow = datetime.date.today() + datetime.timedelta(days=1)
     (FOLDER / "excluded.txt").write_text("torch")
     uv = ["-m", "uv", "pip", "install", "--no-cache", f"--exclude-newer={tomorrow}"]
-    uv += [f"--excludes={FOLDER}/excluded.txt", f"--index-url={index}", f"warp-rnnt-{gives[0]}"]
-    route(f"uv, warp-rnnt-{gives[0]}", [uv], gives, PYTHONPATH=tools)
+    uv += [f"--excludes={FOLDER}/excluded.txt", f"--default-index={index}"]
+    project = f"warp-rnnt-{gives[0]}"
+    route(f"uv, {project}", [[*uv, f"{project}=={VERSION}"]], gives, PYTHONPATH=tools)
 
 
 class _QuietHandler(SimpleHTTPRequestHandler):

@@ -1,4 +1,4 @@
-"""What the loader reads before it hands device code to a driver."""
+"""Writes manifest.json, by which the loader checks device code before a driver gets it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import json
 import zlib
 from collections.abc import Mapping
 
-from ..support.project import ABI_VERSION, VERSION
+from ..support.project import ABI_VERSION, RELEASE
 
 MANIFEST = "manifest.json"
 BASE_PTX = "_lib/ptx/"  # where a base wheel keeps its device code
@@ -22,5 +22,5 @@ def manifest(entry: Mapping[str, object], code: Mapping[str, bytes]) -> bytes:
         }
         for name, data in code.items()
     }
-    facts = {**entry, "version": VERSION, "abi": ABI_VERSION, "files": files}
+    facts = {**entry, "version": RELEASE, "abi": ABI_VERSION, "files": files}
     return (json.dumps(facts, indent=1) + "\n").encode()

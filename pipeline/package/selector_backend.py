@@ -20,20 +20,20 @@ from warp_rnnt._install.selection.fields import SelectionError
 from warp_rnnt._install.selection.probe import probe, torch_on_disk
 from warp_rnnt._install.selection.rules import OVERRIDE, PTX, read_matrix, read_override
 from warp_rnnt._install.selection.targets import is_display_chip
-from warp_rnnt._version import __version__
+from warp_rnnt._version import DIST_VERSION
 
 _ROOT = Path(__file__).parent
-STEM = f"warp_rnnt_auto-{__version__}"
-_DESCRIPTION = """\
+STEM = f"warp_rnnt_auto-{DIST_VERSION}"
+_DESCRIPTION = f"""\
 Installs warp-rnnt, the RNN-Transducer loss for PyTorch, and its kernels for this machine's GPU.
-For an image, a cluster or a lock file, install warp-rnnt-all instead."""
+For an image, a cluster or a lock file, install warp-rnnt-all=={DIST_VERSION} instead."""
 
 
 def metadata(*fields: str) -> bytes:
     common = (
         "Metadata-Version: 2.4",
         "Name: warp-rnnt-auto",
-        f"Version: {__version__}",
+        f"Version: {DIST_VERSION}",
         "Summary: Installs the warp-rnnt variant that fits this machine's GPU",
         "License-Expression: MIT",
         "Requires-Python: >=3.7",
@@ -64,7 +64,7 @@ def build_wheel(
 
 
 def build_sdist(sdist_directory: str, config_settings: object = None) -> str:
-    """Pack this sdist again, which every backend must be able to do."""
+    """Repacks this sdist. PEP 517 requires the hook."""
     sdist = Path(sdist_directory, f"{STEM}.tar.gz")
     files = [path for path in _ROOT.rglob("*") if path.is_file()]
     with tarfile.open(sdist, "w:gz") as archive:
@@ -75,10 +75,10 @@ def build_sdist(sdist_directory: str, config_settings: object = None) -> str:
 
 
 def _requirements() -> list[str]:
-    """Choose, or exit: installers show the text of sys.exit without a traceback."""
+    """The pins for this machine. It fails through sys.exit, which prints no traceback."""
     available = json.loads((_ROOT / "available.json").read_bytes())
     found = probe(torch_on_disk())
-    machine, base = found.machine, f"warp-rnnt=={__version__}"
+    machine, base = found.machine, f"warp-rnnt=={DIST_VERSION}"
     try:
         matrix = read_matrix(_ROOT / "matrix.json")
         named = read_override(os.environ.get(OVERRIDE), matrix.names)
@@ -89,7 +89,7 @@ def _requirements() -> list[str]:
     choice = choose(machine, matrix, named, available)
     explanation = "\n".join([choice.explanation, *found.faults, *found.notes])
 
-    # A ROCm torch with no GPU in sight is an image for AMD's, which warp-rnnt alone cannot serve.
+    # A ROCm torch and no GPU is an image being built for AMD GPUs, which need a variant.
     for_amd = machine.torch and machine.torch.hip
     if not machine.gpus and not named and not for_amd:
         remarks = ["No GPU is visible, so warp-rnnt is installed alone.", *found.faults]
@@ -99,10 +99,10 @@ def _requirements() -> list[str]:
         sys.exit(
             f"warp-rnnt-auto: {explanation}\n"
             "Installers may hide your torch from this package. To choose for your torch, "
-            "install warp-rnnt and run `python -m warp_rnnt install`."
+            f"install {base} and run `python -m warp_rnnt install`."
         )
     print(f"warp-rnnt-auto: {explanation}")
-    return [base, *(f"{variant.project}=={__version__}" for variant in choice.to_install)]
+    return [base, *(f"{variant.project}=={DIST_VERSION}" for variant in choice.to_install)]
 
 
 def _digest(data: bytes) -> str:

@@ -60,8 +60,11 @@ def test_install_repairs_under_a_target(bare, installer, few):
     assert (code.read_bytes(), bare.distributions()) == (CODE, [])
 
 
-@only_pip
-@pytest.mark.parametrize("option", ["--prefix", "--root"])
+@pytest.mark.parametrize(
+    ("installer", "option"),
+    [("pip", "--prefix"), ("pip", "--root"), ("uv", "--prefix")],
+    indirect=["installer"],
+)
 def test_install_checks_where_the_installer_wrote(bare, installer, few, option):
     install(bare, few, option, bare.root / "elsewhere")
     assert bare.distributions() == []
@@ -144,7 +147,7 @@ def test_with_no_source_no_index_is_asked(bare, installer, strangers):
     done = bare.warp_rnnt("install")
     assert (done.returncode, bare.distributions(), strangers) == (1, [], [])
     assert "warp-rnnt-cu112" in done.stderr  # the installer's own words about the first choice
-    assert "Give --find-links FOLDER" in done.stderr
+    assert "give --find-links FOLDER" in done.stderr
     assert "the PTX in warp-rnnt itself serves" in done.stderr
 
 
@@ -185,7 +188,7 @@ def test_a_target_in_the_installers_settings_gets_one_variant(bare, installer, w
     bare.nvidia(12010, 90)
     bare.env["PIP_TARGET"] = str(bare.root / "target")
     done = bare.warp_rnnt("install", "-f", wheels)
-    assert (done.returncode, "cu121 went elsewhere" in done.stdout) == (0, True)
+    assert (done.returncode, "not on this Python's path" in done.stdout) == (0, True)
     assert len(list(bare.root.glob("target/*.dist-info"))) == 1
 
 

@@ -109,7 +109,7 @@ def slow_path(device=GPU):
     return str(caught[0].message)
 
 
-def detour(expected):
+def falls_back_to(expected):
     """The text of the one warning that two calls give when a later variant serves."""
     with pytest.warns(RuntimeWarning) as caught:
         assert loader.library_for(GPU) is loader.library_for(GPU) is not None
@@ -213,7 +213,7 @@ def test_an_error_filter_stops_every_call_but_not_a_question(pretend):
 def test_the_package_alone_serves_a_gpu_with_one_notice(fake, pretend, card, cuda, spared_by):
     pretend(card, card, cuda="{}.{}".format(*cuda), driver=cuda)
     fake.install_ptx()
-    notice = detour("ptx")
+    notice = falls_back_to("ptx")
     assert f"no machine code for sm_{card}. The driver must compile the PTX" in notice
     assert advises(notice, spared_by) if spared_by else "warp-rnnt-" not in notice
     with warnings.catch_warnings():
@@ -231,7 +231,7 @@ def test_the_notice_comes_before_the_driver_compiles(fake, pretend):
         assert driver.emulator_modules() == 0
         assert warp_rnnt.backend(GPU) == "ptx"
     assert driver.emulator_modules() == 1
-    assert "must compile" in detour("ptx")
+    assert "must compile" in falls_back_to("ptx")
 
 
 @pytest.mark.filterwarnings("error")
@@ -249,7 +249,7 @@ def test_the_packages_ptx_follows_a_variant_that_is_damaged_or_too_narrow(fake, 
     fake.install_ptx()
     fake.install("cu118", targets=["sm_75"], ptx=[])
     fake.install("cu121", version="0.9.0")
-    message = detour("ptx")
+    message = falls_back_to("ptx")
     assert "cu121: it is version 0.9.0" in message
     assert "must compile the PTX" in message
     assert message.count("run: ") == 1
@@ -319,7 +319,7 @@ def test_a_damaged_variant_is_skipped_with_its_reason(fake, pretend, reason):
 
     loader._resolved.clear()
     fake.install("cu118")
-    assert reason in detour("cu118")
+    assert reason in falls_back_to("cu118")
 
 
 def test_code_that_the_driver_refuses_is_not_recommended_again(fake, pretend):
@@ -341,7 +341,7 @@ def test_after_a_failed_compilation_of_ptx_comes_the_next_variant(fake, pretend)
     pretend(70, cuda="10.2").emulator_fail(LOAD, NO_PTX_COMPILER, 0, 1)
     fake.install("cu101")
     fake.install("cu102")
-    message = detour("cu101")
+    message = falls_back_to("cu101")
     assert "cu102: the driver cannot compile its PTX" in message
     assert message.endswith("uninstall warp-rnnt-cu102.")
 

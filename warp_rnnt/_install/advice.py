@@ -1,8 +1,8 @@
-"""What to tell a user whose GPU lacks its best code, and the commands that mend that.
+"""The warnings for a GPU that lacks its best kernels, and the install commands that fix that.
 
-Anyone may register a name such as warp-rnnt-cu121 on a public index. So every command here has
---no-index, which also turns off the indexes in the installer's own settings, and reads the index
-that it is meant to use through --find-links.
+Anyone may register a name such as warp-rnnt-cu121 on a public index. So every command here pins
+the exact version and has --no-index, which also turns off the indexes in the installer's own
+settings. It reads our index through --find-links.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import TYPE_CHECKING, Sequence
 
-from .._version import __version__
+from .._version import DIST_VERSION
 from . import host, installed
 from .selection.choice import PTX_NOTE, choose, remedies
 from .selection.fields import SelectionError
@@ -29,7 +29,8 @@ if TYPE_CHECKING:  # the commands import this module, and must not import torch
 
 WINDOWS = sys.platform == "win32"
 
-# The copy to replace has the same version. uv's cached one is a link to it, and so no better.
+# A damaged copy has the right version, so force the reinstall. uv hard-links installed files to
+# its cache, so the cached copy may be damaged too.
 _REPLACE = ("--no-deps", "--force-reinstall", "--no-cache-dir")
 _ABOUT_FOLDER = "\n(FOLDER is where your warp-rnnt wheels are.)"
 
@@ -54,10 +55,15 @@ def project_page(index: str, project: str) -> str:
     return page if index.lower().startswith(("http:", "https:")) else f"{page}index.html"
 
 
+def pin(project: str) -> str:
+    """The requirement for this release of one of our projects."""
+    return f"{project}=={DIST_VERSION}"
+
+
 def install_command(project: str, links: Sequence[str]) -> list[str]:
     """Installs one project from these folders or pages, and leaves torch alone."""
     sources = [word for link in links for word in ("--find-links", link)]
-    return [*installer(), *_REPLACE, "--no-index", *sources, f"{project}=={__version__}"]
+    return [*installer(), *_REPLACE, "--no-index", *sources, pin(project)]
 
 
 def shell_line(command: Sequence[str]) -> str:
@@ -66,22 +72,25 @@ def shell_line(command: Sequence[str]) -> str:
 
 
 def _run_install() -> str:
-    """The words that send a user to `python -m warp_rnnt install`."""
+    """The end of a sentence that tells the user to run `python -m warp_rnnt install`."""
     line = shell_line([sys.executable, "-m", "warp_rnnt", "install"])
     has_index = installed.matrix_or_empty().index
     return f"run: {line}" if has_index else f"run: {line} --find-links FOLDER{_ABOUT_FOLDER}"
 
 
 def _run_installer(project: str) -> str:
-    """The words that have a user install one project, whatever `install` would choose."""
+    """The end of a sentence that gives the pip or uv command for exactly this project."""
     index = installed.matrix_or_empty().index
     command = install_command(project, [project_page(index, project) if index else "FOLDER"])
     return f"run: {shell_line(command)}{'' if index else _ABOUT_FOLDER}"
 
 
 def _run_build(platform: str) -> str:
-    """The words that have a user compile the sdist. It is a file, as its build needs an index."""
-    sdist, index = f"warp_rnnt-{__version__}.tar.gz", installed.matrix_or_empty().index
+    """The end of a sentence that tells the user to compile the sdist.
+
+    It names the file and not the project, since the build needs an index for setuptools.
+    """
+    sdist, index = f"warp_rnnt-{DIST_VERSION}.tar.gz", installed.matrix_or_empty().index
     source = project_page(index, "warp-rnnt") if index else "where your warp-rnnt wheels are"
     line = shell_line([*installer(), *_REPLACE, f"./{sdist}"])
     return f"copy {sdist} from {source} and run: WARP_RNNT_BUILD={platform} {line}"
@@ -109,7 +118,7 @@ def repair_package() -> str:
 
 
 def load_matrix() -> Matrix:
-    """The matrix, or an error that says how to get it back."""
+    """The release's list of variants. If that is unreadable, the error says how to restore it."""
     try:
         return read_matrix(installed.MATRIX)
     except SelectionError as error:
@@ -135,10 +144,12 @@ def warning(search: Search) -> str:
     if not search.queue or search.postponed:
         return f"{_cause(search)}\n{_fix(search)}"
     unasked_ptx = search.queue[0].variant.name == PTX and not search.named
-    return "\n".join(filter(None, [detour(search), ptx_notice(search) if unasked_ptx else ""]))
+    return "\n".join(
+        filter(None, [fallback_notice(search), ptx_notice(search) if unasked_ptx else ""])
+    )
 
 
-def detour(search: Search) -> str:
+def fallback_notice(search: Search) -> str:
     """Why the variant in use is not the first choice; empty if it is."""
     if not search.failures:
         return ""
@@ -153,12 +164,12 @@ def detour(search: Search) -> str:
 
 
 def ptx_notice(search: Search) -> str:
-    """If the variant in use is PTX: that, and which variant has machine code, if any has."""
+    """Says that the driver must compile PTX, and which variant avoids that; else empty."""
     if not search.queue or not search.queue[0].by_ptx:
         return ""
     notice = f"warp_rnnt has no machine code for {list_gpus(search.machine.gpus)}. {PTX_NOTE}"
     wanted = _wanted(search, with_ptx=False)
-    if wanted is None or search.named or _damaged_wheels(search):  # `detour` has their fix
+    if wanted is None or search.named or _damaged_wheels(search):  # `fallback_notice` has the fix
         return notice
     return f"{notice}\n{wanted.project} would spare that. To get it, {_get(search, wanted)}"
 
@@ -187,7 +198,7 @@ def _fix(search: Search) -> str:
         return repair_package()
     if not machine.gpus or search.driver_failed:
         return f"To fix it, {_driver_remedy(search)}."
-    # Where the driver cannot compile one PTX, it can compile none.
+    # A driver that failed to compile one variant's PTX would fail on the others' too.
     wanted = _wanted(search, with_ptx=host.JIT_FAILED not in statuses)
     if wanted:
         return f"{wanted.project} fits. To fix it, {_get(search, wanted)}"
@@ -219,7 +230,8 @@ def _wanted(search: Search, with_ptx: bool) -> Variant | None:
 
 
 def _get(search: Search, variant: Variant) -> str:
-    # `install` loads nothing, so it would settle for a variant that the driver has refused.
+    # `install` checks files but never loads them, so it would keep a variant that the driver
+    # has refused. In that case, give the command for this variant itself.
     refused = search.matrix.wheels & {*search.refused}
     return _run_installer(variant.project) if refused else _run_install()
 

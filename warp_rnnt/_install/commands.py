@@ -11,6 +11,8 @@ import shutil
 import site
 import subprocess
 import sys
+import sysconfig
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +22,20 @@ from .installed import Installed, find_installed
 from .selection.choice import choose
 from .selection.fields import MAX_BYTES, SelectionError
 from .selection.machine import Machine, read_machine
-from .selection.rules import OVERRIDE, PTX, Variant, rank, read_override
+from .selection.rules import OVERRIDE, PTX, Fit, Variant, rank, read_override
 
-# Where each system's Python keeps packages under a prefix.
-_PACKAGE_FOLDERS = ("lib*/python*/*-packages", "local/lib*/python*/*-packages", "Lib/site-packages")
+# From pip's error for an HTML index under --uploaded-prior-to.
+_NO_UPLOAD_TIMES = "does not provide upload-time metadata"
+_ABOUT_UPLOAD_TIMES = """\
+pip's --uploaded-prior-to, in this command or in pip's settings, refuses this index:
+pip reads upload times only from a JSON index, and this one is static HTML.
+To fix it, download the wheel of {pin} and give its folder as --find-links FOLDER.
+Or leave the option out; --isolated makes pip ignore its variables and your own pip.conf."""
 
 
 def main(argv: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # A legacy code page cannot spell every path.
+        # A Windows code page may be unable to encode a path.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         try:
@@ -53,7 +60,7 @@ def main(argv: list[str] | None = None) -> int:
 def _run(argv: list[str] | None) -> int:
     parser = _parser()
     words = sys.argv[1:] if argv is None else argv
-    # What follows "install --" is for the installer, but we too must see its sources.
+    # Drop the "--" of `install -- OPTIONS`, so that sources named after it are parsed too.
     words = [word for word in words if word != "--"] if "install" in words[:1] else words
     options, extra = parser.parse_known_args(words)
     if options.command == "install":
@@ -142,7 +149,7 @@ def _read_machine_file(name: str) -> Machine:
 
 
 def _install(options: argparse.Namespace, extra: list[str]) -> int:
-    """Ask for the variants that fit, best first, until one arrives that holds what is needed."""
+    """Install the variants that fit, best first, until one is intact and has code for the GPU."""
     matrix, found = advice.load_matrix(), doctor.survey()
     machine, named = found.machine, read_override(os.environ.get(OVERRIDE), matrix.names)
     choice = choose(machine, matrix, named)
@@ -158,40 +165,52 @@ def _install(options: argparse.Namespace, extra: list[str]) -> int:
         return 0
 
     faults: dict[str, str] = {}  # for each variant that was tried; empty if it is usable
-    complaints = []
+    errors = []
     while any(variant.name not in faults for variant in choice.to_install):
         variant = next(variant for variant in choice.to_install if variant.name not in faults)
-        there, complaint = _find(variant, options), ""
-        if not there or there.damage() or _fit(machine, there.variant) != _fit(machine, variant):
-            complaint = _call(_commands(variant, matrix.index, options, extra))
+        there, error = _find(variant, options), ""
+        if not _is_as_released(there, variant, machine):
+            error = _call(_commands(variant, matrix.index, options, extra))
             there = _find(variant, options)
-        if complaint:
-            complaints.append(complaint)
-        elif not there:  # the installer's own settings name a target
-            print(f"{variant.name} went elsewhere. To check it there: python -m warp_rnnt doctor")
+        if _NO_UPLOAD_TIMES in error:  # every other variant would fail in the same way
+            about = _ABOUT_UPLOAD_TIMES.format(pin=advice.pin(variant.project))
+            print(f"{error}\n{about}", file=sys.stderr)
+            return 1
+        if error:
+            errors.append(error)
+        elif not there:
+            print(
+                f"{variant.name} was installed where the installer's settings say, which is not on "
+                "this Python's path.\nPut that folder on PYTHONPATH, and check it with: "
+                "python -m warp_rnnt doctor"
+            )
             return 0
 
-        fault = there.damage() if there else complaint.splitlines()[-1].strip()
-        if there and not fault:
-            # A build for fewer targets is judged by those, so another variant may now be better.
+        fault = there.damage() if there else error.splitlines()[-1].strip()
+        if there and there.variant and not fault:
+            # Its manifest may list fewer targets than the release does, which changes the ranking.
             matrix = matrix.as_built([there.variant])
-            obstacle = _fit(machine, there.variant)[0]
-            if obstacle and not _fit(machine, variant)[0]:  # one that is named may not fit at all
+            obstacle = _fit(machine, there.variant).obstacle
+            # WARP_RNNT_VARIANT may name a variant that never fits; that is not a bad build.
+            if obstacle and not _fit(machine, variant).obstacle:
                 fault = f"this build of it {obstacle}"
         faults[variant.name] = fault
         if fault:
             print(f"{variant.name}: {fault}", flush=True)
-        hopeful = [name for name in matrix.wheels if not faults.get(name)]
-        choice = choose(machine, matrix, named, hopeful)
+        candidates = [name for name in matrix.wheels if not faults.get(name)]
+        choice = choose(machine, matrix, named, candidates)
 
     names = [variant.name for variant in choice.to_install if not faults[variant.name]]
     if names:
-        print(f"If a lock file manages this environment, add warp-rnnt-{names[0]} to it as well.")
+        pins = " and ".join(advice.pin(f"warp-rnnt-{name}") for name in names)
+        print(f"If a lock file manages this environment, add {pins} to it as well.")
         print(f"Installed and checked: {', '.join(names)}.")
         return 0
-    lines = [*complaints[:1], "No variant that fits could be installed."]
+    lines = [*errors[:1], "No variant that fits could be installed."]
     lines += [f"  {name}: {fault}" for name, fault in faults.items()]
-    lines.append("Give --find-links FOLDER or --index-url URL to say where the right wheels are.")
+    lines.append(
+        "If a wheel was not found or is the wrong one, give --find-links FOLDER or --index-url URL."
+    )
     if advice.WINDOWS:
         lines.append("If access was denied, close the programs that have the file open.")
     if machine.gpus_of("cuda") and any(one.name == PTX for one in find_installed()):
@@ -208,17 +227,17 @@ def _commands(
     if own_index and not (folders or indexes or options.no_index):
         indexes = [own_index]
     sources = [[advice.project_page(index, variant.project)] for index in indexes]
-    if folders or not sources:  # with none at all, the installer's settings may name some
+    if folders or not sources:  # with no source, the folders in the installer's settings apply
         sources.insert(0, folders)
     given = {name: getattr(options, name) for name in ("target", "prefix", "root")}
     places = [f"--{name}={place}" for name, place in given.items() if place]
     if options.target:
-        places.append("--upgrade")  # or pip keeps the folder that is there
+        places.append("--upgrade")  # otherwise pip keeps the existing folder
     return [[*advice.install_command(variant.project, links), *places, *extra] for links in sources]
 
 
 def _call(commands: list[list[str]]) -> str:
-    """Run them until one succeeds. If none does, return what the last one complained of."""
+    """Run them until one succeeds. If none does, return the last one's error output."""
     if not advice.has_pip() and not shutil.which("uv"):
         raise SelectionError("found neither pip nor uv; `python -m ensurepip` installs pip")
     for command in commands:
@@ -231,23 +250,28 @@ def _call(commands: list[list[str]]) -> str:
 
 
 def _find(variant: Variant, options: argparse.Namespace) -> Installed | None:
-    """The variant where the installer puts it."""
+    """The installed copy of the variant, in the folders that the installer writes to."""
     places: list[str | Path] = [*sys.path]
     if site.ENABLE_USER_SITE:
         places.append(site.getusersitepackages())  # not on the path until it exists
     if options.target:
         places = [options.target]
     elif options.prefix or options.root:
-        bases = [options.prefix] if options.prefix else [sys.prefix, site.getuserbase()]
-        folders = [Path(base).absolute() for base in bases]
-        if options.root:
-            folders = [Path(options.root, *folder.parts[1:]) for folder in folders]
-        places = [p for folder in folders for glob in _PACKAGE_FOLDERS for p in folder.glob(glob)]
+        bases = {"base": options.prefix, "userbase": options.prefix} if options.prefix else {}
+        # Every scheme, since pip, uv and Linux distributions differ in which one they use.
+        schemes = sysconfig.get_scheme_names()
+        folders = [Path(sysconfig.get_path("purelib", s, {**bases})).absolute() for s in schemes]
+        places = [Path(options.root, *f.parts[1:]) if options.root else f for f in folders]
     return next((one for one in find_installed(places) if one.name == variant.name), None)
 
 
-def _fit(machine: Machine, variant: Variant | None) -> tuple[str, tuple[str, ...], tuple[str, ...]]:
-    """Why the variant cannot run here, and the GPUs that it has machine code and PTX for."""
-    assert variant is not None  # only a damaged folder has none
+def _fit(machine: Machine, variant: Variant) -> Fit:
     (fit,) = rank(machine, [variant])
-    return fit.obstacle, fit.native, fit.by_ptx
+    return fit
+
+
+def _is_as_released(there: Installed | None, variant: Variant, machine: Machine) -> bool:
+    """Whether this copy is intact, and serves this machine as the release's build would."""
+    if there is None or there.variant is None or there.damage():
+        return False
+    return replace(_fit(machine, there.variant), variant=variant) == _fit(machine, variant)

@@ -72,7 +72,7 @@ def _check(name: str) -> None:
         _report(device=name, backend=found.name)
         search = found.search
         if search:
-            fix = advice.detour(search) if search.loaded else f"Slow path: {found.warning}"
+            fix = advice.fallback_notice(search) if search.loaded else f"Slow path: {found.warning}"
             verdicts, note = advice.verdicts(search), advice.ptx_notice(search)
             _report(device=name, verdicts=verdicts, fix=fix, note=note)
         error = _try_loss(device)

@@ -247,7 +247,7 @@ def test_the_readmes_folder(user, served):
     user.assert_has(["cu121"])
 
 
-@pytest.mark.parametrize("advice", ["_run_install()", "_run_installer('warp-rnnt-cu124')"])
+@pytest.mark.parametrize("advice", ["_fix_by_install()", "_fix_by_pip('warp-rnnt-cu124')"])
 def test_the_commands_that_warnings_print(user, served, advice):
     user.prefer_pypi()
     user.machine.record_index(user.indexes["INDEX"])
@@ -260,7 +260,7 @@ def test_the_commands_that_warnings_print(user, served, advice):
     hidden.rename(pages)
     done = user.attempt(line)
     assert (user.installed, user.strangers_files) == ({"cu124": VERSION}, []), done.stderr
-    if advice == "_run_install()":
+    if advice == "_fix_by_install()":
         assert f"add warp-rnnt-cu124=={VERSION} to it" in done.stdout
 
 

@@ -449,12 +449,12 @@ def test_a_newer_rocm_gets_the_newest_variant_if_it_can_load_it(fake, pretend):
 
 
 @linux_only
-def test_an_old_rocm_torch_names_no_target_so_the_kernel_is_asked(fake, pretend):
+def test_an_old_rocm_torch_names_no_target_so_sysfs_is_read(fake, pretend):
     pretend(None, None, hip="5.4.22803")
     fake.amd(90006)
     fake.install("rocm57")
     assert warp_rnnt.backend(GPU) == "rocm57"
-    assert "names this GPU's target" in slow_path(SECOND_GPU)
+    assert "target could not be detected" in slow_path(SECOND_GPU)
 
 
 def test_a_hip_runtime_that_torch_has_not_loaded_is_left_alone(fake, pretend):

@@ -71,21 +71,21 @@ def shell_line(command: Sequence[str]) -> str:
     return subprocess.list2cmdline(command) if WINDOWS else " ".join(map(shlex.quote, command))
 
 
-def _run_install() -> str:
+def _fix_by_install() -> str:
     """The end of a sentence that tells the user to run `python -m warp_rnnt install`."""
     line = shell_line([sys.executable, "-m", "warp_rnnt", "install"])
     has_index = installed.matrix_or_empty().index
     return f"run: {line}" if has_index else f"run: {line} --find-links FOLDER{_ABOUT_FOLDER}"
 
 
-def _run_installer(project: str) -> str:
+def _fix_by_pip(project: str) -> str:
     """The end of a sentence that gives the pip or uv command for exactly this project."""
     index = installed.matrix_or_empty().index
     command = install_command(project, [project_page(index, project) if index else "FOLDER"])
     return f"run: {shell_line(command)}{'' if index else _ABOUT_FOLDER}"
 
 
-def _run_build(platform: str) -> str:
+def _fix_by_building(platform: str) -> str:
     """The end of a sentence that tells the user to compile the sdist.
 
     It names the file and not the project, since the build needs an index for setuptools.
@@ -101,7 +101,7 @@ def repair_package() -> str:
     root = installed.GENERATED.parents[1]
     if not (os.path.exists(root / "noxfile.py") and os.path.exists(root / "csrc")):
         in_use = "\nFirst close the programs that use warp-rnnt: Windows locks a loaded library."
-        return f"To fix it, {_run_installer('warp-rnnt')}{in_use if WINDOWS else ''}"
+        return f"To fix it, {_fix_by_pip('warp-rnnt')}{in_use if WINDOWS else ''}"
     built = os.path.exists(installed.LIBRARY)
     state = "has an outdated or damaged build" if built else "is not built"
     cause = f"warp_rnnt is imported from the source checkout {root}, which {state}"
@@ -133,20 +133,20 @@ def verdicts(search: Search) -> dict[str, str]:
         if search.named not in (None, name):
             found[name] = f"not named by {OVERRIDE}"
         elif not search.machine.gpus:
-            found[name] = "not tried: neither torch nor the kernel names this GPU's target"
+            found[name] = "not tried: this GPU's target could not be detected"
     usable = [name for name, verdict in found.items() if not verdict]
     by_rule = choose(search.machine, search.built, available=usable).verdicts
     return {name: verdict or by_rule[name] for name, verdict in found.items()}
 
 
 def warning(search: Search) -> str:
-    """Why the GPU has no code, or not its best, and what to do; empty if there is no need."""
+    """Why the GPU is not using its best kernels, and the fix; empty if it is."""
     if not search.queue or search.postponed:
         return f"{_cause(search)}\n{_fix(search)}"
-    unasked_ptx = search.queue[0].variant.name == PTX and not search.named
-    return "\n".join(
-        filter(None, [fallback_notice(search), ptx_notice(search) if unasked_ptx else ""])
-    )
+    notices = [fallback_notice(search)]
+    if search.queue[0].variant.name == PTX and not search.named:
+        notices.append(ptx_notice(search))
+    return "\n".join(filter(None, notices))
 
 
 def fallback_notice(search: Search) -> str:
@@ -156,7 +156,7 @@ def fallback_notice(search: Search) -> str:
     lines = [f"warp_rnnt uses {search.queue[0].variant.name}, since a better variant failed."]
     lines += [f"  {name}: {cause}" for name, cause in search.failures.items()]
     if _damaged_wheels(search):
-        lines.append(f"To fix it, {_run_install()}")
+        lines.append(f"To fix it, {_fix_by_install()}")
     wheels = [f"warp-rnnt-{name}" for name in search.refused if name != SOURCE]
     if wheels:
         lines.append(f"To stop this warning, uninstall {' and '.join(wheels)}.")
@@ -171,7 +171,8 @@ def ptx_notice(search: Search) -> str:
     wanted = _wanted(search, with_ptx=False)
     if wanted is None or search.named or _damaged_wheels(search):  # `fallback_notice` has the fix
         return notice
-    return f"{notice}\n{wanted.project} would spare that. To get it, {_get(search, wanted)}"
+    fix = _fix_by_adding(search, wanted)
+    return f"{notice}\n{wanted.project} needs no compiling. To get it, {fix}"
 
 
 def _cause(search: Search) -> str:
@@ -201,7 +202,7 @@ def _fix(search: Search) -> str:
     # A driver that failed to compile one variant's PTX would fail on the others' too.
     wanted = _wanted(search, with_ptx=host.JIT_FAILED not in statuses)
     if wanted:
-        return f"{wanted.project} fits. To fix it, {_get(search, wanted)}"
+        return f"{wanted.project} fits. To fix it, {_fix_by_adding(search, wanted)}"
     if search.named not in (None, SOURCE):
         how = f"remove the variable {OVERRIDE}" if WINDOWS else f"run: unset {OVERRIDE}"
         return f"To fix it, {how}"
@@ -210,9 +211,9 @@ def _fix(search: Search) -> str:
     if host.JIT_FAILED in statuses:
         lines.append("A container needs the driver's PTX compiler, libnvidia-ptxjitcompiler.")
     if machine.os == "linux":
-        build = _run_build(platform_of(machine.gpus[0]) or "")
+        build = _fix_by_building(platform_of(machine.gpus[0]) or "")
         lines.append(f"{'Or, to' if lines else 'To'} build from source, {build}")
-    return "\n".join(lines) or "No wheel can serve this GPU. The result is the same."
+    return "\n".join(lines) or "No wheel has code for this GPU. The loss is still correct."
 
 
 def _damaged_wheels(search: Search) -> set[str]:
@@ -229,11 +230,11 @@ def _wanted(search: Search, with_ptx: bool) -> Variant | None:
     return None
 
 
-def _get(search: Search, variant: Variant) -> str:
+def _fix_by_adding(search: Search, variant: Variant) -> str:
     # `install` checks files but never loads them, so it would keep a variant that the driver
     # has refused. In that case, give the command for this variant itself.
     refused = search.matrix.wheels & {*search.refused}
-    return _run_installer(variant.project) if refused else _run_install()
+    return _fix_by_pip(variant.project) if refused else _fix_by_install()
 
 
 def _driver_remedy(search: Search) -> str:

@@ -165,7 +165,7 @@ def _install(options: argparse.Namespace, extra: list[str]) -> int:
         return 0
 
     faults: dict[str, str] = {}  # for each variant that was tried; empty if it is usable
-    errors = []
+    errors: list[str] = []
     while any(variant.name not in faults for variant in choice.to_install):
         variant = next(variant for variant in choice.to_install if variant.name not in faults)
         there, error = _find(variant, options), ""
@@ -206,6 +206,12 @@ def _install(options: argparse.Namespace, extra: list[str]) -> int:
         print(f"If a lock file manages this environment, add {pins} to it as well.")
         print(f"Installed and checked: {', '.join(names)}.")
         return 0
+    print(_failure(machine, faults, errors), file=sys.stderr)
+    return 1
+
+
+def _failure(machine: Machine, faults: dict[str, str], errors: list[str]) -> str:
+    """The installer's error for the first choice, then each variant's fault and the fix."""
     lines = [*errors[:1], "No variant that fits could be installed."]
     lines += [f"  {name}: {fault}" for name, fault in faults.items()]
     lines.append(
@@ -215,8 +221,7 @@ def _install(options: argparse.Namespace, extra: list[str]) -> int:
         lines.append("If access was denied, close the programs that have the file open.")
     if machine.gpus_of("cuda") and any(one.name == PTX for one in find_installed()):
         lines.append("Until then, the PTX in warp-rnnt itself serves NVIDIA's GPUs.")
-    print("\n".join(lines), file=sys.stderr)
-    return 1
+    return "\n".join(lines)
 
 
 def _commands(

@@ -171,6 +171,8 @@ def rocm_targets(
     """For a source install: those asked for, or the visible cards, or the nearest wheel's."""
     variants = [v for v in load().variants.values() if v.platform == "rocm"]
     not_newer = [v for v in variants if release_of(v.toolkit) <= release_of(toolkit)]
-    everything = (not_newer[-1] if not_newer else variants[0]).targets
+    nearest = (not_newer[-1] if not_newer else variants[0]).targets
+    # Only a recent clang compiles gfx1250 soundly, and the machine's own may not even know it.
+    everything = Targets.of(chip for chip in nearest.machine if chip != "gfx1250")
     asked = override("rocm", environ, everything, find_gpus)
     return asked or (Targets.of(gpus) if (gpus := find_gpus("rocm")) else everything)

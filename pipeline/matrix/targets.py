@@ -28,7 +28,7 @@ _FAMILIES = {
     "blackwell+tegra": "11.0",
 }
 _CUDA = re.compile(r"(sm_?|compute_)?([1-9]\d?)\.?(\d[af]?)")
-_ROCM = re.compile(r"(gfx\d{2,3}[\da-f])(?::(?:xnack|sramecc)[+-])*")
+_ROCM = re.compile(r"(gfx\d{2,3}[\da-f](?:-strict)?)(?::(?:xnack|sramecc)[+-])*")
 _EXAMPLES = {
     "cuda": "8.6, 8.6+PTX, 9.0a, sm_86, compute_86 (PTX alone) or Ampere",
     "rocm": "gfx90a or gfx1100",
@@ -61,7 +61,7 @@ class Targets:
 def age(name: str) -> tuple[int, str]:
     """Sorts sm_90 < sm_90a < sm_100, and gfx908 < gfx90a < gfx1030."""
     if name.startswith("gfx"):
-        return int(name[3:], 16), name
+        return int(name[3:].removesuffix("-strict"), 16), name
     return int(re.sub(r"\D", "", name)), name
 
 

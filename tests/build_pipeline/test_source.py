@@ -69,6 +69,10 @@ def test_rocm_targets():
     assert str(rocm_targets("6.4", ONE_TARGET, lambda _: ["gfx1031"])) == "gfx90a"
     assert rocm_targets("6.2", {}, lambda _: []) == MATRIX.variants["rocm57"].targets
     assert rocm_targets("6.10", {}, lambda _: []) == MATRIX.variants["rocm64"].targets
+    by_default = rocm_targets("7.0", {}, lambda _: []).machine
+    assert {*MATRIX.variants["rocm70"].targets.machine} - {*by_default} == {"gfx1250"}
+    strict = {"PYTORCH_ROCM_ARCH": "gfx1250-strict,gfx90a"}
+    assert str(rocm_targets("7.16", strict, lambda _: ["gfx1250"])) == "gfx90a gfx1250-strict"
 
 
 def test_compilers_are_found_in_order(bare, tmp_path):

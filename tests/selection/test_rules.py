@@ -92,6 +92,7 @@ CHOICES = {
     "a display chip beside a Radeon": (machine("gfx90c gfx1201"), "rocm70 rocm64"),
     "a display chip alone": (machine("gfx1103"), "rocm70 rocm64 rocm57"),
     "RX 6700": (machine("gfx1031", hip="6.2"), "rocm64"),
+    "gfx1250": (machine("gfx1250", hip="7.16"), "rocm70"),
     "a newer ROCm": (machine("gfx942", hip="8.0"), "rocm70"),
     "no GPU, a newer ROCm": (machine(version="2.16.0+rocm10.1"), "rocm70"),
     "Windows has no ROCm 5": (machine("gfx1100", os="windows"), "rocm70 rocm64"),
@@ -130,6 +131,10 @@ REFUSALS = {
     "no GPU, CUDA 9 torch": (machine(cuda="9.2"), "from source"),
     "no GPU, ROCm 4": (machine(hip="4.5"), "WARP_RNNT_BUILD=rocm"),
     "RX 580": (machine("gfx803", hip="6.2"), "WARP_RNNT_BUILD=rocm"),
+    "early gfx1250 silicon": (
+        machine("gfx1250-strict:sramecc+", hip="7.16"),
+        "WARP_RNNT_BUILD=rocm PYTORCH_ROCM_ARCH=gfx1250-strict pip install .",
+    ),
     "RX 9070 under ROCm 5": (machine("gfx1201", hip="5.7"), "ROCm 6.x (rocm64)"),
 }
 

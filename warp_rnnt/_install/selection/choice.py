@@ -20,7 +20,7 @@ from .rules import (
     read_override,
     without_display_chips,
 )
-from .targets import Level, capability, driver_floor, is_jetson, platform_of, show_level
+from .targets import Level, capability, chip, driver_floor, is_jetson, platform_of, show_level
 
 OLDEST_TORCH = (1, 6)
 PTX_NOTE = (
@@ -160,12 +160,22 @@ def _refused(machine: Machine, matrix: Matrix) -> list[str]:
         return ["No variant is chosen: no GPU is visible, and no GPU build of torch."]
     lines = remedies(machine, matrix.variants)
     if machine.os == "linux":
-        cuda = torch.cuda if torch else machine.gpus_of("cuda")
+        platform = "cuda" if (torch.cuda if torch else machine.gpus_of("cuda")) else "rocm"
         lines.append(
             f"{'Or build' if lines else 'Build'} warp-rnnt from source with this machine's own "
-            f"toolkit. In a checkout: WARP_RNNT_BUILD={'cuda' if cuda else 'rocm'} pip install ."
+            f"toolkit. In a checkout: {source_build_variables(machine, platform)} pip install ."
         )
     return [f"No variant fits {list_gpus(machine.gpus) or machine.torch}.", *lines]
+
+
+def source_build_variables(machine: Machine, platform: str) -> str:
+    """What to set for a source install that serves this machine."""
+    variables = f"WARP_RNNT_BUILD={platform}"
+    chips = dict.fromkeys(map(chip, machine.gpus_of(platform)))
+    # The build asks the Linux kernel for the GPUs, and only ROCm's runtime adds this suffix.
+    if any(name.endswith("-strict") for name in chips):
+        variables += f" PYTORCH_ROCM_ARCH={','.join(chips)}"
+    return variables
 
 
 def _unbuilt(variant: Variant) -> str:

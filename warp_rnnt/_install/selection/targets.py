@@ -8,7 +8,8 @@ from typing import Iterable, Tuple
 Level = Tuple[int, int]  # major and minor of a CUDA or HIP release
 
 _NVIDIA = re.compile(r"(?:sm|compute)_(\d{1,3})(\d)([af]?)", re.ASCII)
-_AMD = re.compile(r"gfx[0-9a-f]{3,4}(:[a-z]+[+-])*")
+# ROCm may report the first gfx1250 silicon as gfx1250-strict, a target that needs its own code.
+_AMD = re.compile(r"gfx[0-9a-f]{3,4}(-strict)?(:[a-z]+[+-])*")
 _LEVEL = re.compile(r"(\d{1,2})\.(\d{1,2})([.+-][\w.+-]*)?", re.ASCII)
 
 # The Jetsons, from the Nano to Thor. They share machine code with no other chip.

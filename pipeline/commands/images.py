@@ -18,7 +18,6 @@ from ..support.system import say, write_file
 from .build import Outcome, attempt, table
 
 FOLDER = ROOT / "build" / "images"
-REPORT = FOLDER / "report.txt"
 
 
 def compare(orders: Sequence[Order], builder: container.Builder) -> None:
@@ -33,7 +32,7 @@ def compare(orders: Sequence[Order], builder: container.Builder) -> None:
                 outcome = replace(outcome, note=f"The same bytes: sha256 {digest}")
                 say(f"{order.label}: {outcome.note}")
             outcomes.append(outcome)
-            write_file(REPORT, f"{table(outcomes, FOLDER, 'Result')}\n".encode())
+            write_file(FOLDER / "report.txt", f"{table(outcomes, FOLDER, 'Result')}\n".encode())
             if index:  # one image late, so that the layers which all images share stay cached
                 builder.remove_image(orders[index - 1].product)
     finally:

@@ -159,10 +159,11 @@ def lock(session: nox.Session) -> None:
 
 @nox.session
 def stacks(session: nox.Session) -> None:
-    """Prove the same wheels on the oldest and the newest Python and torch."""
-    _pipeline(session, "build", "base", "--no-trial")
+    """Test the same wheels on each pinned Python and torch, on those named, or `-- --newest`."""
+    # This variant's code is the base wheel's PTX, so it takes no time to build.
+    _pipeline(session, "build", "cu101", "--no-trial", "--out", "build/stacks")
     session.install(*requirements("test", "toolchain"))
-    session.run("python", "-m", "tests.stacks.prove", "dist", *session.posargs)
+    session.run("python", "-m", "tests.stacks.prove", "build/stacks", *session.posargs)
 
 
 @nox.session
@@ -171,6 +172,14 @@ def platforms(session: nox.Session) -> None:
     _pipeline(session, "build", "base-windows", "base-aarch64", "--no-trial")
     session.install(*requirements("test", "toolchain"))
     session.run("python", "-m", "tests.platforms", *session.posargs)
+
+
+@nox.session
+def poetry(session: nox.Session) -> None:
+    """Test the install recipes for Poetry, which `tests` skips."""
+    _install(session, "test", "checkers", "toolchain", "release", "poetry")
+    session.run("python", "-m", "poetry", "--version")  # or the tests would skip here too
+    session.run("python", "-m", "pytest", "tests/cli", "-k", "poetry", *session.posargs)
 
 
 @nox.session

@@ -20,6 +20,13 @@ jobs:
     permissions:
       contents: read
 
+  weekly:
+    uses: ./.github/workflows/weekly.yml # zizmor: ignore[self-repository]
+    permissions:
+      contents: read
+    with:
+      pinned_only: true
+
   plan:
     runs-on: ubuntu-24.04
     permissions:
@@ -46,10 +53,9 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        include: ${{ fromJSON(needs.plan.outputs.wheels) }}
+        name: ${{ fromJSON(needs.plan.outputs.wheels) }}
     env:
       NAME: ${{ matrix.name }}
-      TOOLCHAIN: ${{ matrix.toolchain }}
     steps:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
@@ -61,16 +67,7 @@ jobs:
           name: wheel-${{ matrix.name }}
           path: build/release/dist/*.whl
           if-no-files-found: error
-      - name: Keep the image that built it
-        if: env.PUBLISH == 'true'
-        run: podman save --format oci-archive --output image.tar "localhost/warp-rnnt-$TOOLCHAIN:${GITHUB_REF_NAME#v}"
-      - uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
-        if: env.PUBLISH == 'true'
-        with:
-          name: image-${{ matrix.name }}
-          path: image.tar
-          compression-level: 0
-          retention-days: 30 # as long as an approval may wait
+          overwrite: true
 
   # The cross-built wheels, on the systems that they are for.
   platform:
@@ -97,7 +94,7 @@ jobs:
           persist-credentials: false
       - uses: actions/setup-python@ece7cb06caefa5fff74198d8649806c4678c61a1 # v6.3.0
         with:
-          python-version: "3.12"
+          python-version: "3.12" # test.yml checks that torch has a wheel for it on each platform
       - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
         with:
           name: wheel-${{ matrix.name }}
@@ -112,13 +109,15 @@ jobs:
       - run: python -m pytest --numprocesses=auto --route=cpu -m "not large" tests/losses tests/core
 
   assemble:
-    needs: [test, wheel, platform]
+    needs: [test, weekly, wheel, platform]
     runs-on: ubuntu-24.04
     timeout-minutes: 30
     permissions:
       contents: read
     outputs:
       site: ${{ steps.site.outputs.commit }}
+      # deploy-pages refuses two artifacts of one name, which running this job again would leave.
+      pages_artifact: github-pages-${{ github.run_attempt }}
     env:
       # Every environment then finds the torch that is installed below, and fetches no CUDA build.
       VIRTUALENV_SYSTEM_SITE_PACKAGES: "1"
@@ -153,10 +152,12 @@ jobs:
           name: dist
           path: build/release/dist
           if-no-files-found: error
+          overwrite: true
       - uses: actions/upload-pages-artifact@fc324d3547104276b827a68afc52ff2a11cc49c9 # v5.0.0
         with:
+          name: github-pages-${{ github.run_attempt }}
           path: build/release/site
-          retention-days: 30
+          retention-days: 30 # as long as an approval may wait
 
   # The jobs that may write run none of the project's code. The others wait for this one, and each
   # can run again by itself.
@@ -181,8 +182,10 @@ jobs:
           path: dist
       - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
         with:
-          name: github-pages
-      - uses: actions/attest-build-provenance@a2bbfa25375fe432b6a289bc6b6cd05ecd0c4c32 # v4.1.0
+          name: ${{ needs.assemble.outputs.pages_artifact }}
+      - name: Attest the files, which GitHub offers only to a public repository
+        if: github.event.repository.visibility == 'public'
+        uses: actions/attest-build-provenance@a2bbfa25375fe432b6a289bc6b6cd05ecd0c4c32 # v4.1.0
         with:
           subject-path: dist/*
       - name: Store the index, unless another release has changed it meanwhile
@@ -207,14 +210,17 @@ jobs:
         with:
           name: dist
           path: dist
-      - run: gh release create "$GITHUB_REF_NAME" --verify-tag --generate-notes dist/*
+      - name: Create the release, unless an earlier attempt has
+        run: |
+          gh release view "$GITHUB_REF_NAME" ||
+            gh release create "$GITHUB_REF_NAME" --verify-tag --generate-notes dist/*
         env:
           GH_REPO: ${{ github.repository }}
           GH_TOKEN: ${{ github.token }}
 
   # A workflow's own push starts no Pages build, so the site is deployed from its artifact.
   pages:
-    needs: publish
+    needs: [assemble, publish]
     runs-on: ubuntu-24.04
     environment:
       name: github-pages
@@ -225,17 +231,57 @@ jobs:
     steps:
       - id: deploy
         uses: actions/deploy-pages@cd2ce8fcbc39b97be8ca5fce6e763baed58fa128 # v5.0.0
+        with:
+          artifact_name: ${{ needs.assemble.outputs.pages_artifact }}
 
-  images:
+  # Most images hold NVIDIA's compilers, and a package that has been public cannot be made private.
+  # So no image leaves its runner before the review, or without the variable: see docs/releasing.md.
+  image:
     name: image of ${{ matrix.name }}
     needs: [plan, publish]
+    if: vars.PUBLISH_IMAGES == 'true'
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    permissions:
+      contents: read
+    strategy:
+      fail-fast: false
+      matrix:
+        name: ${{ fromJSON(needs.plan.outputs.wheels) }}
+    env:
+      NAME: ${{ matrix.name }}
+    steps:
+      - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
+        with:
+          persist-credentials: false
+      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
+        with:
+          name: wheel-${{ matrix.name }}
+          path: build/released
+      - name: Build the image again, and check that it gives the released wheel
+        run: |
+          pipx run nox -s release -- --step build --container --engine podman "$NAME"
+          cmp build/released/*.whl build/release/dist/*.whl
+          podman save --format oci-archive --output image.tar "localhost/warp-rnnt-$NAME:${GITHUB_REF_NAME#v}"
+      - uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
+        with:
+          name: image-${{ matrix.name }}
+          path: image.tar
+          compression-level: 0
+          overwrite: true
+          retention-days: 1
+
+  push-image:
+    name: push the image of ${{ matrix.name }}
+    needs: [plan, image]
+    if: vars.PUBLISH_IMAGES == 'true'
     runs-on: ubuntu-24.04
     permissions:
       packages: write # to push
     strategy:
       fail-fast: false
       matrix:
-        include: ${{ fromJSON(needs.plan.outputs.wheels) }}
+        name: ${{ fromJSON(needs.plan.outputs.wheels) }}
     steps:
       - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
         with:

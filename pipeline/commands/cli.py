@@ -54,7 +54,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     fetch = commands.add_parser("fetch", help="fetch a wheel's toolchains, and print their folders")
     fetch.add_argument("name", choices=known.recipes)
     commands.add_parser("lock", help="lock the toolchains by hash")
-    jobs = commands.add_parser("jobs", help="print the release workflow's matrix")
+    jobs = commands.add_parser("jobs", help="print the wheels' names for the workflows")
     jobs.add_argument("tag", nargs="?", help="the tag being released, such as v1.0.0")
     commands.add_parser("docs", help="rewrite the support table and the version pins")
 
@@ -144,11 +144,11 @@ def _container_builder(options: argparse.Namespace) -> container.Builder:
 
 
 def release_jobs(matrix: Matrix, tag: str | None) -> str:
-    """The line for GITHUB_OUTPUT that gives the release workflow one job for each wheel."""
+    """The line for GITHUB_OUTPUT that gives a workflow one job for each wheel."""
     if tag and tag != f"v{RELEASE}":
         raise BuildError(f"The tag is {tag!r}, but warp_rnnt/_version.py makes this v{RELEASE}.")
-    jobs = [{"name": o.label, "toolchain": o.product.name} for o in plan(matrix, ["all"], {})]
-    return f"wheels={json.dumps(jobs)}"
+    names = [order.label for order in plan(matrix, ["all"], {})]
+    return f"wheels={json.dumps(names)}"
 
 
 def support_page(matrix: Matrix) -> str:

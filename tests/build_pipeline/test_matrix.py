@@ -135,9 +135,9 @@ def test_the_support_table_is_current():
 def test_a_release_builds_every_wheel_and_plans_with_a_bare_python():
     output = run([sys.executable, "-S", "-m", "pipeline", "jobs", f"v{RELEASE}"], cwd=ROOT)
     name, _, jobs = output.partition("=")
-    wheels = {job["name"]: job["toolchain"] for job in json.loads(jobs)}
-    assert (name, len(set(wheels.values()))) == ("wheels", 18)
-    assert wheels["base-windows"] == "windows"
+    wheels = set(json.loads(jobs))
+    assert (name, len(wheels)) == ("wheels", 18)
+    assert {"base", "base-windows", "cu121"} <= wheels
 
 
 def test_a_job_of_the_release_builds_one_wheel_with_the_matrixs_targets(monkeypatch):

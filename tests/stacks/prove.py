@@ -1,9 +1,9 @@
-"""Proves that the same wheel files work on the oldest and the newest Python and torch.
+"""Proves that the same wheel files work on old and new releases of Python and torch.
 
     python -m tests.stacks.prove dist [STACK ...] [-- PYTEST OPTIONS]
 
-Each stack is fetched once into the build cache. The wheels go into a fresh environment on top of
-it, and the tests run from a copy that has no warp_rnnt folder beside it.
+A stack is a Python with its torch, fetched once into the build cache. The wheels go into a fresh
+environment on top of it, and the tests run from a copy that has no warp_rnnt folder beside it.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from pathlib import Path
 
 from pipeline import BuildError
 from pipeline.support.cache import cached
-from pipeline.support.project import VERSION, read_sources
+from pipeline.support.project import VERSION, read_sources, requirements
 from pipeline.support.system import run, say, write_tree
 from pipeline.toolchain.fetch import conda
 
@@ -24,16 +24,30 @@ from pipeline.toolchain.fetch import conda
 @dataclass(frozen=True)
 class Stack:
     conda: tuple
-    pypi: tuple = ()
-    latest: bool = False  # whether to upgrade the PyPI packages on every run
+    pypi: tuple
+    tests: str = "tests"
 
 
-STACKS = {
-    "oldest": Stack(("python=3.7",), ("torch==1.6.0",)),
-    "middle": Stack(("python=3.8", "pytorch ==1.13.1 cpu*", "mkl<2024.1")),
-    "newest": Stack(("python=3.15",), ("torch",), latest=True),
+# Python 3.7 and 3.8 get no new releases of these, so there they need no pins.
+TOOLS = ("pytest", "hypothesis", "numpy")
+PINNED_TOOLS = ("pytest==9.2.0", "hypothesis==6.179.0")
+TRANSFORMERS = tuple(requirements("transformers"))
+PINNED = {
+    "oldest": Stack(("python=3.7",), ("torch==1.6.0", *TOOLS)),
+    "middle": Stack(("python=3.8", "pytorch ==1.13.1 cpu*", "mkl<2024.1"), TOOLS),
+    # The oldest torch that `fuse` takes, and the oldest that the pinned Transformers does.
+    "torch21": Stack(
+        ("python=3.10", "pytorch ==2.1.2 cpu_generic*", "numpy=1.26"), PINNED_TOOLS, "tests/fuse"
+    ),
+    "torch26": Stack(
+        ("python=3.12", "pytorch ==2.6.0 cpu_generic*", "numpy=2.2"), PINNED_TOOLS + TRANSFORMERS
+    ),
+    "recent": Stack(
+        ("python=3.15",), ("torch==2.16.0", "numpy==2.6.0", *PINNED_TOOLS, *TRANSFORMERS)
+    ),
 }
-TEST_TOOLS = ("pytest", "hypothesis", "numpy")
+NEWEST = Stack(("python=3.15",), ("torch", *TOOLS, *(p.partition("==")[0] for p in TRANSFORMERS)))
+STACKS = {**PINNED, "newest": NEWEST}
 # These test the build, the docs or the C++ source, not the installed package.
 NOT_OF_THE_PACKAGE = ("build_pipeline", "docs", "emulator", "launcher", "platforms", "stacks")
 DESCRIBE = (
@@ -46,20 +60,20 @@ DESCRIBE = (
 def fetch(name):
     """Return the stack's Python."""
     stack = STACKS[name]
-    prefix = cached(f"stack-{name}", stack, lambda at: conda([*stack.conda, "pip"], at))
-    python = prefix / "bin/python"
-    if stack.latest:  # several GB, which uv unpacks much sooner
-        installer = [sys.executable, "-m", "uv", "pip", "install", "--upgrade", "--python", python]
-    else:
-        installer = [python, "-m", "pip", "install"]
-    run([*installer, "--quiet", *stack.pypi, *TEST_TOOLS], live=True)
+    python = (
+        cached(f"stack-{name}", stack, lambda at: conda([*stack.conda, "pip"], at)) / "bin/python"
+    )
+    uv = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", python]
+    run([*uv, *(["--upgrade"] if stack is NEWEST else []), *stack.pypi], live=True)
     return python
 
 
 def prove(name, dist, pytest_options):
     """Install, import, select, doctor and test. Return the versions that passed."""
     base = fetch(name)
-    env = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    # uv compiles no bytecode, so with none kept each process would compile torch again.
+    dropped = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
+    env = {key: value for key, value in os.environ.items() if key not in dropped}
     with tempfile.TemporaryDirectory(prefix=f"warp-rnnt-{name}-") as scratch:
         folder = Path(scratch)
         run([base, "-m", "venv", "--system-site-packages", "--without-pip", folder / "venv"])
@@ -86,7 +100,8 @@ def prove(name, dist, pytest_options):
         )
         ignored = [f"--ignore=tests/{name}" for name in NOT_OF_THE_PACKAGE]
         ignored.append("--ignore=tests/cli/test_recipes.py")  # which reads docs/
-        python("-m", "pytest", "-q", "-m", "not gpu", *ignored, *pytest_options, live=True)
+        selection = ["-m", "not gpu", "-o", f"testpaths={STACKS[name].tests}", *ignored]
+        python("-m", "pytest", "-q", *selection, *pytest_options, live=True)
     return versions
 
 
@@ -94,22 +109,26 @@ def main(argv):
     split = argv.index("--") if "--" in argv else len(argv)
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("dist", type=Path, help="the folder that holds the built files")
-    parser.add_argument("stacks", nargs="*", help=f"of {', '.join(STACKS)}; by default all")
-    options = parser.parse_args(argv[:split])
+    parser.add_argument(
+        "stacks", nargs="*", help=f"of {', '.join(STACKS)}; by default all but newest"
+    )
+    parser.add_argument("--newest", action="store_true", help="the same as naming newest")
+    options = parser.parse_intermixed_args(argv[:split])
+    options.stacks += ["newest"] if options.newest else []
     if set(options.stacks) - set(STACKS):
         parser.error(f"the stacks are {', '.join(STACKS)}")
     if not any(options.dist.glob(f"warp_rnnt-{VERSION}-*.whl")):
         parser.error(f"{options.dist} has no warp-rnnt {VERSION} wheel; run `nox -s build` first")
 
     results = {}
-    for name in options.stacks or STACKS:
+    for name in options.stacks or PINNED:
         say(f"\n== {name}")
         try:
             results[name] = f"passed on {prove(name, options.dist.resolve(), argv[split + 1 :])}"
         except BuildError as error:
             say(str(error))
             results[name] = "FAILED"
-    say("".join(f"\n{name:<8}{result}" for name, result in results.items()))
+    say("".join(f"\n{name:<9}{result}" for name, result in results.items()))
     return int("FAILED" in results.values())
 
 

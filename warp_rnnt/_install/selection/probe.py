@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import json
 import os
 import re
@@ -14,6 +15,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
+from . import cuda_child
 from .machine import Machine, Torch, this_host
 from .targets import driver_level, parse_level
 
@@ -85,8 +87,8 @@ def _ask_nvidia(root: Path, seconds: float, result: Probe) -> tuple[list[str], i
     paths = _driver_paths(root)
     if not paths:
         return [], 0
-    script = str(Path(__file__).with_name("cuda_child.py"))
-    findings, failure = run_child([sys.executable, "-I", "-S", script, *paths], seconds)
+    script = inspect.getsource(cuda_child)  # it has no path of its own when imported from a zip
+    findings, failure = run_child([sys.executable, "-I", "-S", "-c", script, *paths], seconds)
 
     gpus, driver = [], 0
     for finding in findings:

@@ -28,7 +28,7 @@ from .matrix.targets import Targets
 from .matrix.variants import Variant, load, matrix_json, wheel_name
 from .package.archives import read_wheel
 from .package.manifest import BASE_PTX, MANIFEST, manifest
-from .package.wheels import SBOM, license_file, sbom, toolchains
+from .package.wheels import SBOM, license_expression, license_file, sbom, toolchains
 from .support.project import CSRC, VERSION, exports, kernels, metadata
 from .support.system import run
 from .toolchain.fetch import tool
@@ -108,6 +108,7 @@ def _metadata_problems(
         "METADATA": {
             "Name": [product.package.replace("_", "-")],
             "Version": [VERSION],
+            "License-Expression": [license_expression(product)],
             "License-File": licenses,
             "Requires-Python": [project["requires-python"]],
             "Requires-Dist": [f"warp-rnnt=={VERSION}"] if variant else project["dependencies"],

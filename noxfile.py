@@ -179,7 +179,7 @@ def poetry(session: nox.Session) -> None:
     """Test the install recipes for Poetry, which `tests` skips."""
     _install(session, "test", "checkers", "toolchain", "release", "poetry")
     session.run("python", "-m", "poetry", "--version")  # or the tests would skip here too
-    session.run("python", "-m", "pytest", "tests/cli", "-k", "poetry", *session.posargs)
+    session.run("python", "-m", "pytest", "tests/cli/test_recipes.py", "-kpoetry", *session.posargs)
 
 
 @nox.session

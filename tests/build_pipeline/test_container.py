@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -14,6 +15,9 @@ from pipeline.commands import images
 from pipeline.matrix.orders import Order
 from pipeline.matrix.variants import wheel_name
 from pipeline.package import container
+from pipeline.support.project import read_sources
+from pipeline.support.system import run, write_tree
+from pipeline.toolchain.fetch import LOCKS
 
 from .helpers import MATRIX, pipeline, script
 
@@ -67,14 +71,14 @@ def test_settings_reach_the_engine_and_passwords_stay_off_its_command(calls, tmp
         monkeypatch.setenv(name, value)
     container.Builder("docker", None, ["--network=host"], ["--memory=8g"])(VARIANT, tmp_path)
 
-    build, run = calls("build"), calls("run")
+    build, start = calls("build"), calls("run")
     assert build["buildkit"] == "1"
     assert "--network=host" in build["words"]
     assert mirrors.items() <= build["mirrors"].items()
-    assert "mirror.test" not in str(build["words"] + run["words"])
-    assert {"--network=none", "--env=MAX_JOBS=3", "--memory=8g"} <= set(run["words"])
-    assert "--network=host" not in run["words"]
-    assert run["words"][-1] == "sha256:image"  # with no command: the image knows its wheel
+    assert "mirror.test" not in str(build["words"] + start["words"])
+    assert {"--network=none", "--env=MAX_JOBS=3", "--memory=8g"} <= set(start["words"])
+    assert "--network=host" not in start["words"]
+    assert start["words"][-1] == "sha256:image"  # with no command: the image knows its wheel
 
 
 @pytest.mark.slow
@@ -99,6 +103,23 @@ def test_an_interrupted_build_removes_its_container(calls, tmp_path):
     (label,) = (word for word in calls("run")["words"] if word.startswith("--label="))
     assert f"--filter={label[2:]}" in calls("ps")["words"]
     assert calls("rm")["words"] == ["--force", CONTAINER_ID]
+
+
+@pytest.mark.slow
+def test_an_image_has_all_that_fetching_its_toolchain_imports(tmp_path):
+    """That step comes before the rest of the source is copied, and has only the locked packages."""
+    before_fetching = (ROOT / "docker/Dockerfile").read_text().partition("pipeline fetch")[0]
+    write_tree(tmp_path, read_sources(*re.findall(r"(?m)^COPY source/(\S+)", before_fetching)))
+    program = (
+        "import sys; before = set(sys.modules);"
+        "import pipeline.commands.cli, pipeline.package.container;"
+        "print(*{name.split('.')[0] for name in set(sys.modules) - before})"
+    )
+    imported = run([sys.executable, "-c", program], cwd=tmp_path, env={}).split()
+    locked = re.findall(r"(?m)^(\S+)==", (LOCKS / "toolchain.txt").read_text())
+    others = set(imported) - {"pipeline", "__mp_main__", *sys.stdlib_module_names}
+    assert others <= set(locked)
+    assert "filelock" in others
 
 
 def test_an_engine_that_does_not_work_is_named(tmp_path, monkeypatch):

@@ -196,22 +196,6 @@ def print_word_times(text: str, frames: list[int], durations: list[int]) -> None
         print(f"{start * FRAME_SECONDS:6.2f} {end * FRAME_SECONDS:6.2f} s  {word[0]}")
 
 
-def occupancy(model: Transducer, logits: Tensor, targets: tuple[Tensor, Tensor, Tensor]) -> Tensor:
-    """(T, U+1): the share of all paths that go through each cell of one utterance.
-
-    The gradient of a row of token logits is occupancy * softmax, less the occupancy of each arc in
-    that arc's column. So a column that is neither the blank nor the next label gives it away.
-    """
-    logits = logits.detach().double().requires_grad_()
-    if model.durations:
-        cost = warp_rnnt.tdt_loss(logits, *targets, model.durations)
-    else:
-        cost = warp_rnnt.rnnt_loss(logits, *targets, from_logits=True)
-    (gradient,) = torch.autograd.grad(cost, logits)
-    tokens = slice(model.vocabulary)
-    return (gradient[0, ..., tokens] / logits.detach()[0, ..., tokens].softmax(-1)).amax(-1)
-
-
 def draw(picture: Path, shares: Tensor, text: str, frames: list[int], durations: list[int]) -> None:
     from matplotlib.colors import LogNorm
     from matplotlib.figure import Figure
@@ -245,7 +229,9 @@ def show_alignment(
     print(f"word times in {utterance[0].name}:")
     print_word_times(*times)
     if picture:
-        draw(picture, occupancy(model, model.joint.logits(*states), targets), *times)
+        logits = model.joint.logits(*states)
+        shares = warp_rnnt.occupancy(logits, *targets, durations=model.durations)
+        draw(picture, shares[0].sum(2), *times)
 
 
 def main() -> None:

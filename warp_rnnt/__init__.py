@@ -17,8 +17,11 @@ if TYPE_CHECKING:
         RNNTLoss,
         RNNTLossCompact,
         align,
+        arcs,
         joint_rnnt_loss,
+        kl_divergence,
         multiblank_loss,
+        occupancy,
         rnnt_loss,
         tdt_loss,
     )
@@ -30,7 +33,7 @@ _HOMES = {
     name: module
     for module, names in {
         "_functions": "Alignment RNNTLoss RNNTLossCompact align joint_rnnt_loss multiblank_loss "
-        "rnnt_loss tdt_loss",
+        "rnnt_loss tdt_loss arcs kl_divergence occupancy",
         "_fuse": "fuse",
         "_install.loader": "SlowPathWarning backend",
         "_modules": "MultiblankLoss TDTLoss TransducerJoint TransducerLoss",
@@ -53,10 +56,13 @@ __all__ = [
     "TransducerLoss",
     "__version__",
     "align",
+    "arcs",
     "backend",
     "fuse",
     "joint_rnnt_loss",
+    "kl_divergence",
     "multiblank_loss",
+    "occupancy",
     "rnnt_loss",
     "tdt_loss",
 ]

@@ -37,6 +37,12 @@ FUNCTIONS = {
     "choose_ranges": 6,
     "prune": 6,
     "prune_gradient": 4,
+    "cell_occupancies": 2,
+    "cell_arcs": 2,
+    "cell_arcs_gradient": 2,
+    "cell_arcs_norms": 3,
+    "divergence": 2,
+    "divergence_gradient": 2,
 }
 # Each struct's fields, with their codes for `struct`.
 FIELDS: dict[str, list[tuple[str, str]]] = {}
@@ -67,7 +73,8 @@ def pack_problem(problem: Problem) -> bytes:
         normalization = HAT if options.hat else LOG_SOFTMAX
     else:
         normalization = LOG_PROBS if options.from_logits is None else LOG_WEIGHTS
-    goal = GRADIENT if problem.for_gradient or options.occupancies else COSTS
+    wants_beta = problem.for_gradient or options.occupancies or options.cell_occupancies
+    goal = GRADIENT if wants_beta else COSTS
     if options.durations is not None:
         topology = _jumps(TDT, dict(enumerate(options.durations)))
     elif options.big_blanks is not None:
@@ -136,4 +143,16 @@ pack_copy = _packer(
     "P source target",
     "d fill",
     "i source_dtype source_rows source_columns first_column dtype rows columns adds",
+)
+pack_logits = _packer(
+    "logits",
+    *(f"{code} rows.{field}" for field, code in FIELDS["rows"]),
+    "P gradient durations_gradient",
+)
+pack_objective = _packer(
+    "objective",
+    f"{struct.calcsize(''.join(code for _, code in FIELDS['logits']))}s logits target",
+    "P values saved",
+    "d inverse_temperature",
+    "i symmetric",
 )

@@ -6,7 +6,7 @@ The forward op returns an operation's results, and then its state.
 from __future__ import annotations
 
 import inspect
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any, Callable, Optional, Sequence, Tuple, TypeVar
 
 import torch
@@ -21,7 +21,7 @@ from ._tensors import ORDINARY, aligned, readable, refuse_distributed
 
 _AVAILABLE = hasattr(getattr(torch, "library", None), "custom_op")
 _UNTRACED = ORDINARY | {type(None)}
-_MOST_INPUTS = 5
+_MOST_INPUTS = 10
 _OWN = len(Indices._fields) + 1  # the forward op's first arguments: the indices and `for_gradient`
 _SCHEMA_TYPES: dict[Any, str] = {
     **{kind: kind.__name__ for kind in (int, float, bool, str)},
@@ -39,6 +39,12 @@ _SHARED = ", ".join(
         *(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in Options.__annotations__.items()),
     ]
 )
+# The backward op takes a problem as its layout and then these fields, with their types.
+_PROBLEM_FIELDS = {
+    x.name: {"int": "SymInt", "torch.dtype": "ScalarType"}.get(str(x.type), str(x.type))
+    for x in fields(Problem)
+    if x.init and x.name not in ("options", "layout")
+}
 
 is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
 
@@ -88,7 +94,7 @@ def _varying_numbers(options: Options) -> Tensor | None:
 
 
 def _result_count(options: Options) -> int:
-    return 4 if options.best_path else 3 if options.occupancies else 1
+    return 4 if options.best_path else 3 if options.occupancies else 1 + options.cell_occupancies
 
 
 def run(
@@ -169,18 +175,11 @@ def _fake_forward(*arguments: Any) -> list[Tensor]:
 
 
 def _backward(
-    incoming: Tensor,
-    state: list[Tensor],
-    needed: list[bool],
-    sizes: list[int],
-    dtype: torch.dtype,
-    negligible: float,
-    *shared: Any,
+    incoming: Tensor, state: list[Tensor], needed: list[bool], axes: list[int], *rest: Any
 ) -> list[Tensor]:
-    operation, passes, inputs, options = _decode(shared, real=True)
-    *axes, source, vocabulary, windows = sizes
+    operation, passes, inputs, options = _decode(rest[len(_PROBLEM_FIELDS) :], real=True)
     layout = Layout(*axes)
-    problem = Problem(options, layout, source, dtype, vocabulary, True, bool(windows), negligible)
+    problem = Problem(options, layout, **dict(zip(_PROBLEM_FIELDS, rest)))
     if operation.counts_cells(problem):
         problem = replace(problem, layout=layout._replace(cells=int(state[-1])))
     library = _library(operation, passes, incoming.device)
@@ -200,20 +199,22 @@ def _backward(
 
 
 def _fake_backward(_: Tensor, __: list[Tensor], needed: list[bool], *rest: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x, wanted in zip(rest[3:], needed) if wanted]
+    inputs = rest[1 + len(_PROBLEM_FIELDS) :]
+    return [x.new_empty(x.shape) for x, wanted in zip(inputs, needed) if wanted]
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
+    arguments = (*inputs[: _OWN - 1], True, *inputs[_OWN:])
     if not inputs[_OWN - 1]:
         # The graph was traced without a gradient, so this pass has kept too little for one.
         with torch.no_grad():
-            output = _uncaptured_op(*inputs[: _OWN - 1], True, *inputs[_OWN:])
-    problem, end = _describe(inputs, real=False)[3], _OWN + _MOST_INPUTS + 1
+            output = _uncaptured_op(*arguments)
+    problem, end = _describe(arguments, real=False)[3], _OWN + _MOST_INPUTS + 1
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*inputs[_OWN:end], *output[_result_count(problem.options) :])
     # The indices may change before the backward pass, so only their sizes are kept.
-    sizes = [*problem.layout, problem.source, problem.vocabulary, int(problem.has_windows)]
-    ctx.problem, ctx.values = (sizes, problem.dtype, problem.negligible), inputs[end:]
+    ctx.problem = list(problem.layout), *[getattr(problem, name) for name in _PROBLEM_FIELDS]
+    ctx.values = inputs[end:]
 
 
 def _differentiate(backward: Any, ctx: Any, incoming: Tensor | None) -> tuple[Any, ...]:
@@ -243,8 +244,9 @@ def _register(suffix: str, capturable: bool) -> Any:
 
     indices = ", ".join(f"Tensor? {name}" for name in Indices._fields)
     forward = define("_forward", f"{indices}, bool for_gradient", _forward, _fake_forward)
-    own = "Tensor incoming, Tensor[] state, bool[] needed, SymInt[] sizes, ScalarType dtype"
-    backward = define("_backward", f"{own}, float negligible", _backward, _fake_backward)
+    own = "Tensor incoming, Tensor[] state, bool[] needed, SymInt[] layout"
+    own = ", ".join([own, *(f"{kind} problem_{name}" for name, kind in _PROBLEM_FIELDS.items())])
+    backward = define("_backward", own, _backward, _fake_backward)
     forward.register_autograd(
         lambda ctx, incoming: _differentiate(backward, ctx, incoming[0]), setup_context=_save
     )

@@ -92,7 +92,7 @@ _bare_apply: Any = super(torch.autograd.Function, Transducer).apply
 def run(operation: Operation, inputs: Inputs, indices: Indices, options: Options) -> list[Tensor]:
     """The operation's results. The caller has checked that the tensors have the right types."""
     for_gradient = False
-    if not operation.differentiable or options.best_path:
+    if not operation.differentiable or options.best_path or options.cell_occupancies:
         inputs = [x if x is None else x.detach() for x in inputs]
     elif torch.is_grad_enabled():
         for tensor in inputs:

@@ -13,7 +13,11 @@ from ._tensors import dense
 
 
 def length_fault(
-    layout: Layout, names: Names, frames_lengths: Sequence[int], labels_lengths: Sequence[int]
+    layout: Layout,
+    names: Names,
+    frames_lengths: Sequence[int],
+    labels_lengths: Sequence[int],
+    has_labels: bool = True,
 ) -> str | None:
     for n, (frames, labels) in enumerate(zip(frames_lengths, labels_lengths)):
         if frames < 1:
@@ -33,9 +37,12 @@ def length_fault(
             )
         # Flat labels have no axis to exceed; if they are too few, their sum says so better.
         if layout.label_pitch != FLAT_LABELS and labels > layout.label_pitch:
+            room = f"a row of {names.labels} has only {layout.label_pitch} entries"
+            if not has_labels:
+                room = f"the U+1 axis of {names.scores} has room for only {layout.label_pitch}"
             return (
-                f"Utterance {n} has {names.labels_lengths} {labels}, but a row of {names.labels} "
-                f"has only {layout.label_pitch} entries. Count neither padding nor a leading blank."
+                f"Utterance {n} has {names.labels_lengths} {labels}, but {room}. Count neither "
+                "padding nor a leading blank."
             )
     return None
 
@@ -160,7 +167,7 @@ def find_fault(problem: Problem, indices: Indices) -> str | None:
     if indices.frames_lengths is not None and indices.labels_lengths is not None:
         frames, lengths = indices.frames_lengths.tolist(), indices.labels_lengths.tolist()
         return (
-            length_fault(layout, names, frames, lengths)
+            length_fault(layout, names, frames, lengths, indices.labels is not None)
             or _packing_fault(layout, names, frames, lengths)
             or (None if labels is None else _label_fault(problem, names, labels, lengths))
         )

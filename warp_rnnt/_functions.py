@@ -7,9 +7,9 @@ from typing import Any, Mapping, NamedTuple, Sequence, TypeVar
 import torch
 from torch import Tensor
 
-from . import _joint, _rows
+from . import _joint, _objectives, _rows
 from ._engine import reduce_costs
-from ._options import make_options
+from ._options import GATHERED, make_options
 from ._shapes import length_indices
 
 _Public = TypeVar("_Public")
@@ -320,6 +320,95 @@ def align(
         **durations_option(durations),
     )
     return Alignment(*_rows.results(scores, labels, frames_lengths, labels_lengths, options))
+
+
+@public
+def occupancy(
+    logits: Tensor | Sequence[Tensor],
+    labels: Tensor,
+    frames_lengths: Tensor,
+    labels_lengths: Tensor,
+    *,
+    blank: int = 0,
+    from_logits: bool | None = None,
+    topology: str = "regular",
+    durations: Sequence[int] | None = None,
+    hat: bool = False,
+) -> Tensor:
+    """Each cell's posterior of a blank and of its label: the share of all paths that takes each.
+
+    The arguments are as in `align`, except that `from_logits=None` takes logits and
+    log-probabilities alike.
+
+    Returns:
+        (N, T, U+1, 2), in float32 (float64 for float64 input), without a gradient. It is 0 in
+        padding, and in an utterance with no path. With `durations`, each sums over them.
+    """
+    options = make_options(
+        blank=blank,
+        from_logits=True if from_logits is None and blank != GATHERED else from_logits,
+        topology=topology,
+        hat=hat,
+        cell_occupancies=True,
+        **durations_option(durations),
+    )
+    return _rows.results(logits, labels, frames_lengths, labels_lengths, options)[1]
+
+
+@public
+def arcs(
+    logits: Tensor | Sequence[Tensor],
+    labels: Tensor,
+    frames_lengths: Tensor,
+    labels_lengths: Tensor,
+    *,
+    blank: int = 0,
+    hat: bool = False,
+    durations: Sequence[int] | None = None,
+) -> Tensor:
+    """Each cell's log-probabilities of the blank, of its label, and of all other tokens together.
+
+    The arguments are as in `rnnt_loss` with `from_logits`, or with `durations` as in `tdt_loss`.
+    `rnnt_loss(arcs[..., :2], ..., blank=-1)` is the loss of the logits.
+
+    Returns:
+        (N, T, U+1, 3 + D), in float32 (float64 for float64 input): the blank, the label, the rest,
+        and then each duration. After the last label, the label's is -inf and the rest is all but
+        the blank. Padding is 0. A gradient that comes to -inf or to padding is ignored.
+    """
+    options = make_options(blank=blank, hat=hat, **durations_option(durations))
+    indices = length_indices(labels, frames_lengths, labels_lengths, None, options)
+    return _objectives.cell_arcs(logits, indices, options)
+
+
+@public
+def kl_divergence(
+    logits: Tensor | Sequence[Tensor],
+    target_logits: Tensor | Sequence[Tensor],
+    frames_lengths: Tensor,
+    labels_lengths: Tensor,
+    *,
+    symmetric: bool = False,
+    temperature: float = 1.0,
+    durations: Sequence[int] | None = None,
+) -> Tensor:
+    """KL(q || p) at each cell, for p = softmax(logits) and q = softmax(target_logits).
+
+    Args:
+        logits: (N, T, U+1, V), or as in `tdt_loss` with `durations`. Padding may hold anything.
+        target_logits: The same shape, in any dtype. It is a constant, unless `symmetric`.
+        symmetric: (KL(q || p) + KL(p || q)) / 2. Each direction holds its target constant, so the
+            gradients are (p - q) / 2 and (q - p) / 2, which is not the derivative of the value.
+        temperature: Divides both sides' logits. The result is not multiplied by its square.
+        durations: Add the divergence of TDT's durations to that of the tokens.
+
+    Returns:
+        (N, T, U+1), in float32 (float64 if either side is). It is 0 in padding.
+    """
+    options = make_options(
+        symmetric=symmetric, temperature=temperature, **durations_option(durations)
+    )
+    return _objectives.divergence(logits, target_logits, frames_lengths, labels_lengths, options)
 
 
 @public

@@ -54,6 +54,14 @@ def as_probability(name: str, value: Any) -> float:
     return number
 
 
+def as_temperature(name: str, value: Any) -> float:
+    # Beyond these limits, its inverse is no float32.
+    if isinstance(value, (int, float)) and not 1e-37 <= value <= 1e37:
+        raise ValueError(f"{name} is {value}, but must be positive and finite. 1 turns it off.")
+    number = as_finite(name, value)
+    return number if isinstance(value, (int, float)) else as_temperature(name, number)
+
+
 def as_budget(name: str, value: Any) -> Optional[int]:
     budget = None if value is None else as_integer(name, value)
     if budget is not None and budget < 1:
@@ -152,6 +160,7 @@ class Options(NamedTuple):
     check: bool = _option(True, as_flag, native=True)
     allow_blank_label: bool = _option(False, native=True)
     occupancies: bool = _option(False, as_flag)  # return them after the costs
+    cell_occupancies: bool = _option(False)  # likewise, as one (N, T, U+1, 2) tensor
     best_path: bool = _option(False)  # return it in place of the costs
     # What the caller's function calls its arguments, for errors.
     names: str = _option("logits labels frames_lengths labels_lengths blank")
@@ -168,6 +177,14 @@ class Options(NamedTuple):
     lm_only_scale: float = _option(0.0, as_finite)
     am_only_scale: float = _option(0.0, as_finite)
     s_range: int = _option(1, as_integer)
+
+    # The KL divergence, and the options of its target if that is a joint.
+    symmetric: bool = _option(False, as_flag)
+    temperature: float = _option(1.0, as_temperature)
+    target_activation: str = _option("tanh")
+    target_tanh_from: int = _option(MAX_INDEX)
+    target_dropout: float = _option(0.0)
+    target_autocast: Optional[torch.dtype] = _option(None)
 
 
 NATIVE = tuple(name for name, (_, native) in zip(Options._fields, _declared) if native)
@@ -220,6 +237,17 @@ def big_blanks_of(options: Options) -> "dict[int, int]":
     """Each big blank's duration, by its column."""
     both = options.big_blanks or ()
     return dict(zip(both, both[len(both) // 2 :]))
+
+
+def side_options(options: Options) -> Tuple[Options, Options]:
+    """As the logits take them, and as the KL divergence's target does."""
+    return options, options._replace(
+        names="target_logits labels frames_lengths labels_lengths blank",
+        activation=options.target_activation,
+        tanh_from=options.target_tanh_from,
+        dropout=options.target_dropout,
+        autocast=options.target_autocast,
+    )
 
 
 class Names(NamedTuple):

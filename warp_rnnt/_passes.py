@@ -81,7 +81,7 @@ class Forward(Pass):
     ) -> None:
         options, device = problem.options, library.device
         capturing = library.on_gpu and stream_is_capturing()
-        state_bytes, plan_bytes, scratch_bytes, _ = library.measure(_abi.pack_problem(problem))
+        state_bytes, plan_bytes, scratch_bytes, _ = self.measure(library, problem)
         if state is None:
             state = torch.empty(state_bytes, dtype=torch.uint8, device=device)
         self.state = state
@@ -122,6 +122,11 @@ class Forward(Pass):
         memory = own, scratch.data_ptr(), saw_logits, faults, host_plan, device_plan
         Pass.__init__(self, library, problem, memory)
 
+    @staticmethod
+    def measure(library: Library, problem: Problem) -> list[int]:
+        """As `Library.measure`, for what this pass uses."""
+        return library.measure(_abi.pack_problem(problem))
+
     def add(self, scores: bytes | None, results: bytes | None = None) -> None:
         """The first call also checks the indices, and makes the plan."""
         indices, self.indices = self.indices, None
@@ -149,7 +154,14 @@ class Forward(Pass):
         else:
             packed = _abi.pack_results(results[0].data_ptr(), 0, 0, 0, 0, 0, 0, 0)
         self.add(scores, packed)
-        # The whole pass is launched before the host looks, so the answers are usually there.
+        if problem.options.cell_occupancies:
+            self.run("cell_occupancies", results[1].data_ptr())
+        self.raise_faults()
+        return results
+
+    def raise_faults(self) -> None:
+        """Comes last: once the whole pass is launched, the GPU's answers are usually there."""
+        library = self.library
         if self.mailbox is not None:
             bad = self.waits and self.mailbox.any_bad(library.device)
             library.mailboxes.append(self.mailbox)
@@ -157,7 +169,15 @@ class Forward(Pass):
                 raise BadIndices
         if self.saw_logits is not None and self.saw_logits.value:
             raise library.logits_error(self.saw_logits)
-        return results
+
+
+class PlanOnly(Forward):
+    """A forward pass that sweeps nothing, so that its state is only the plan."""
+
+    @staticmethod
+    def measure(library: Library, problem: Problem) -> list[int]:
+        plan_bytes = Forward.measure(library, problem)[1]
+        return [plan_bytes + 16, plan_bytes, 0, 0]  # A GPU fetches the plan in 16-byte words.
 
 
 class Backward(Pass):
@@ -183,7 +203,7 @@ class Backward(Pass):
         self.run("backward", scores, gradients)
 
 
-def traced_state(problem: Problem, device: torch.device) -> Tensor:
+def traced_state(problem: Problem, device: torch.device, kind: type[Forward] = Forward) -> Tensor:
     """Room for the library's state, for a problem whose sizes may be torch.compile's symbols.
 
     The library promises that the size is linear in each of a problem's sizes while the others are
@@ -204,7 +224,7 @@ def traced_state(problem: Problem, device: torch.device) -> Tensor:
                 return low + (high - low) * (size - start)
         *axes, vocabulary = sizes.values()
         small = replace(problem, layout=Layout(*axes), vocabulary=vocabulary)
-        return cpu_library().measure(_abi.pack_problem(small))[0]
+        return kind.measure(cpu_library(), small)[0]
 
     size = size_for({**layout._asdict(), "vocabulary": problem.vocabulary})
     return torch.empty(size, dtype=torch.uint8, device=device)

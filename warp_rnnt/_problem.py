@@ -20,6 +20,18 @@ FLAT_LABELS = -1
 # An operation's floating-point tensors. An optional one is None.
 Inputs = Sequence[Any]
 
+# An objective takes this many inputs for each side. Real logits are the first, and the second is
+# TDT's durations if they lie apart. A joint has all five, as in _joint.py.
+SIDE_INPUTS = 5
+
+
+def sides_of(inputs: Inputs) -> list[Inputs]:
+    return [inputs[first : first + SIDE_INPUTS] for first in range(0, len(inputs), SIDE_INPUTS)]
+
+
+def is_joint(side: Inputs) -> bool:
+    return side[2] is not None
+
 
 class Indices(NamedTuple):
     """A call's int32 or int64 tensors. Each kind of layout has some of them."""
@@ -97,6 +109,8 @@ def loss_results(problem: Problem, device: torch.device) -> list[Tensor]:
     if options.best_path:
         dtypes = torch.int64, real, torch.int64
         return [*[costs.new_empty((count, layout.label_pitch), dtype=x) for x in dtypes], costs]
+    if options.cell_occupancies:
+        return [costs, costs.new_empty((count, layout.frames, layout.positions, 2))]
     if not options.occupancies:
         return [costs]
     label_frames = layout.frames + (options.topology == "regular")

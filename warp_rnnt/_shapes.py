@@ -97,9 +97,14 @@ def padded_layout(
     indices: Indices, options: Options, frames: int, shape: torch.Size, axis: int
 ) -> Layout:
     """`shape` is that of the scores, and `axis` is their U+1 axis."""
-    assert indices.labels is not None
-    count, positions, given = shape[0], shape[axis], indices.labels.shape
+    count, positions = shape[0], shape[axis]
     _check_lengths_and_windows(indices, options, count)
+    if indices.labels is None and positions == 0:
+        raise ValueError(
+            f"{names_of(options).scores} has shape {tuple(shape)}, but its axis {axis} must be "
+            "U+1: one position before each label, and one after the last."
+        )
+    given = (count, positions - 1) if indices.labels is None else indices.labels.shape
     if len(given) != 2 or given[0] != count:
         name, labels = names_of(options)[:2]
         raise ValueError(

@@ -15,7 +15,7 @@ import contextlib
 import ctypes
 import math
 from dataclasses import replace
-from typing import Any, Iterator, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, NamedTuple, Optional, Sequence
 
 import torch
 from torch import Tensor
@@ -44,6 +44,9 @@ class _Tile(NamedTuple):
     frame: Tensor  # counted through the padded batch
     position: Tensor  # likewise
     label: Tensor  # its column, or -1
+
+
+_Sources = Callable[[_Tile], Sequence[Optional[Tensor]]]
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -154,6 +157,28 @@ def _plain_torch(device: torch.device, with_autograd: bool) -> Iterator[None]:
         yield
 
 
+def read_tiles(
+    problem: Problem, inputs: Inputs, labels: Tensor, places: Tensor, sources: _Sources
+) -> Iterator[tuple[slice, _Tile, list[Any]]]:
+    """Some of the cells at a time, with where they lie and what they read."""
+    device, budget = inputs[0].device, problem.options.memory_budget
+    columns = torch.cat([labels, labels.new_full((1,), -1)]).to(device)
+    elements = _CPU_ELEMENTS if device == CPU else _DEVICE_ELEMENTS
+    elements = min(elements, budget // (4 * _COPIES)) if budget else elements
+    step = max(elements // max(problem.vocabulary, inputs[0].shape[-1], 16), 1)
+    inputs = [x if x is None else readable(x.detach()) for x in inputs]
+    real = real_dtype(problem.dtype)
+    for first in range(0, len(places), step):
+        tile = _Tile(*places[first : first + step].long().t().contiguous())
+        tile = tile._replace(label=columns[tile.label])
+        parts = [
+            x if x is None else x.contiguous() if rows is None else _read_rows(x, rows)
+            for x, rows in zip(inputs, sources(tile))
+        ]
+        parts = [x.to(real) if x is not None and x.is_floating_point() else x for x in parts]
+        yield slice(first, first + step), tile, parts
+
+
 class _ShortRows(Passes):
     """A subclass says which of its inputs' rows a cell reads, and what it makes of them."""
 
@@ -172,27 +197,6 @@ class _ShortRows(Passes):
         labels = torch.empty(problem.layout.labels, dtype=torch.int64, device=CPU)
         return [traced_state(_short_problem(problem), CPU), labels]
 
-    def _tiles(
-        self, problem: Problem, inputs: Inputs, labels: Tensor, places: Tensor
-    ) -> Iterator[tuple[slice, _Tile, list[Any]]]:
-        """Some of the cells at a time, with where they lie and what they read."""
-        device, budget = inputs[0].device, problem.options.memory_budget
-        columns = torch.cat([labels, labels.new_full((1,), -1)]).to(device)
-        elements = _CPU_ELEMENTS if device == CPU else _DEVICE_ELEMENTS
-        elements = min(elements, budget // (4 * _COPIES)) if budget else elements
-        step = max(elements // max(problem.vocabulary, inputs[0].shape[-1], 16), 1)
-        inputs = [x if x is None else readable(x.detach()) for x in inputs]
-        real = real_dtype(problem.dtype)
-        for first in range(0, len(places), step):
-            tile = _Tile(*places[first : first + step].long().t().contiguous())
-            tile = tile._replace(label=columns[tile.label])
-            parts = [
-                x if x is None else x.contiguous() if rows is None else _read_rows(x, rows)
-                for x, rows in zip(inputs, self.sources(tile))
-            ]
-            parts = [x.to(real) if x is not None and x.is_floating_point() else x for x in parts]
-            yield slice(first, first + step), tile, parts
-
     def forward(
         self, library: Library, problem: Problem, inputs: Inputs, indices: Indices, state: Inputs
     ) -> tuple[list[Tensor], list[Tensor]]:
@@ -209,7 +213,7 @@ class _ShortRows(Passes):
         forward.add(None)
         cells, places = _selected(forward, REACHABLE, device)
         with _plain_torch(device, with_autograd=False):
-            tiles = self._tiles(problem, inputs, labels, places)
+            tiles = read_tiles(problem, inputs, labels, places, self.sources)
             pieces = [self.short_rows(problem, parts, tile, None) for _, tile, parts in tiles]
         short = _on_host(torch.cat(pieces)) if pieces else None
         del pieces
@@ -232,7 +236,7 @@ class _ShortRows(Passes):
         clamp = problem.options.clamp
         with _plain_torch(incoming.device, with_autograd=True):
             totals = {i: self.new_total(inputs[i]) for i, wanted in enumerate(needed) if wanted}
-            for some, tile, parts in self._tiles(problem, inputs, state[1], places):
+            for some, tile, parts in read_tiles(problem, inputs, state[1], places, self.sources):
                 limit = clamp * incoming.detach().abs()[tile.utterance, None] if clamp else None
                 leaves = [parts[i].requires_grad_() for i in totals]
                 short = self.short_rows(problem, parts, tile, limit)
@@ -310,6 +314,9 @@ class SlowJoint(_ShortRows):
         return tile.frame, tile.position, None, None, None
 
     def short_rows(self, problem: Problem, parts: Inputs, tile: _Tile, limit: Any) -> Tensor:
+        return _with_durations(problem, self.logits(problem, parts, tile), None, tile, limit)
+
+    def logits(self, problem: Problem, parts: Inputs, tile: _Tile) -> Tensor:
         (encoder, predictor, weight, bias, seed), options = parts, problem.options
         sums, split = encoder + predictor, options.tanh_from
         units = activate(options.activation, sums[:, :split])
@@ -319,7 +326,7 @@ class SlowJoint(_ShortRows):
             n, layout = tile.utterance, problem.layout
             frame, position = tile.frame - n * layout.frames, tile.position - n * layout.positions
             units = drop(units, options.dropout, seed, cell_place(n, frame, position))
-        return _with_durations(problem, linear(units, weight, bias), None, tile, limit)
+        return linear(units, weight, bias)
 
 
 class SlowSums(_ShortRows):

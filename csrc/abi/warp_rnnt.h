@@ -296,6 +296,24 @@ typedef struct wrnnt_copy {
   int adds;  // to what the target holds
 } wrnnt_copy;
 
+// A tile of logits, and for a backward pass the room for their gradient, which may be the tile's.
+typedef struct wrnnt_logits {
+  wrnnt_rows rows;
+  void* gradient;            // null if it is not wanted
+  void* durations_gradient;  // if the durations are apart
+} wrnnt_logits;
+
+// One tile's share of an objective that has results for each cell. Both arrays are Reals, with a
+// row for every cell of the layout, and are 16-byte aligned.
+typedef struct wrnnt_objective {
+  wrnnt_logits logits;
+  wrnnt_logits target;  // the KL divergence's other side, for the same cells
+  void* values;         // the results; in a backward pass, their gradient
+  void* saved;          // what the forward pass leaves for the backward one
+  double inverse_temperature;
+  int symmetric;
+} wrnnt_objective;
+
 #if defined(_WIN32)
 #define WRNNT_API extern "C" __declspec(dllexport)
 #else
@@ -366,6 +384,27 @@ WRNNT_API int wrnnt_prune(const wrnnt_call* call, const wrnnt_integers* ranges, 
                           void* pruned, int* starts, int* fault);
 WRNNT_API int wrnnt_prune_gradient(const wrnnt_call* call, const int* starts, const void* incoming,
                                    void* gradient);
+
+// ---- Results for each cell. They are 0 in padding, and NaN in an utterance with bad indices. ----
+
+// After a forward pass for a GRADIENT, without REGIONS: the occupancies of each cell's blank and
+// label, as (utterances, frames, positions, 2) Reals.
+WRNNT_API int wrnnt_cell_occupancies(const wrnnt_call* call, void* occupancies);
+
+// The others take logits a tile at a time, in a layout that is not COMPACT. They use no scratch,
+// and of the state only the plan, which wrnnt_forward makes from the indices alone.
+
+// A cell's values are the log-probabilities of the blank, its label, the other tokens together, and
+// TDT's durations. It saves two Reals more than that.
+WRNNT_API int wrnnt_cell_arcs(const wrnnt_call* call, const wrnnt_objective* objective);
+WRNNT_API int wrnnt_cell_arcs_gradient(const wrnnt_call* call, const wrnnt_objective* objective);
+// The L1 norm of that gradient in each cell, as a Real. It needs no tile.
+WRNNT_API int wrnnt_cell_arcs_norms(const wrnnt_call* call, const wrnnt_objective* objective,
+                                    void* norms);
+// A cell's value is KL(target || logits), or the mean of both directions. It saves four Reals, or
+// eight for TDT.
+WRNNT_API int wrnnt_divergence(const wrnnt_call* call, const wrnnt_objective* objective);
+WRNNT_API int wrnnt_divergence_gradient(const wrnnt_call* call, const wrnnt_objective* objective);
 #endif
 
 #endif  // WARP_RNNT_H_

@@ -2,7 +2,7 @@
 // for each instruction set from cpu/vector_passes.h.
 #pragma once
 
-#include "numeric/softmax.h"
+#include "numeric/divergence.h"
 #include "numeric/storage.h"
 
 namespace wrnnt {
@@ -21,6 +21,10 @@ struct RowPasses {
   // `gradient` may be `row` itself.
   void (*gradient)(const Stored* row, Stored* gradient, int columns,
                    const RowGradient<Real>& scale);
+  Comparison<Real> (*compare)(const Stored* p, const Stored* q, int columns, Real scale);
+  // Each output may be null, or its input.
+  void (*difference)(const Stored* p, const Stored* q, Stored* p_out, Stored* q_out, int columns,
+                     const SoftmaxDifference<Real>& difference);
 };
 
 constexpr int kTileRows = 48;

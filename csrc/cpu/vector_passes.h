@@ -19,6 +19,16 @@ WRNNT_INLINE VectorOf<Stored> load_tail(const Stored* row, int columns) {
                                                           : load(row + columns - kWidth);
 }
 
+template <typename Stored>
+WRNNT_INLINE RealOf<Stored> row_maximum(const Stored* row, int whole, VectorOf<Stored> tail) {
+  using Real = RealOf<Stored>;
+  VectorOf<Stored> maxima = tail;
+  for (int i = 0; i < whole; i += kLanes<Stored>) maxima = greater(load(row + i), maxima);
+  Real maximum = maxima[0];
+  for (int i = 1; i < kLanes<Stored>; ++i) maximum = greater(Real(maxima[i]), maximum);
+  return maximum;
+}
+
 // Two passes, the second from cache.
 template <typename Stored>
 RowSum<RealOf<Stored>> sum_row(const Stored* row, int columns) {
@@ -27,12 +37,7 @@ RowSum<RealOf<Stored>> sum_row(const Stored* row, int columns) {
   constexpr int kWidth = kLanes<Stored>;
   const int whole = columns - columns % kWidth;
   const Vector tail = load_tail(row, columns);
-
-  Vector maxima = tail;
-  for (int i = 0; i < whole; i += kWidth) maxima = greater(load(row + i), maxima);
-  Real maximum = maxima[0];
-  for (int i = 1; i < kWidth; ++i) maximum = greater(Real(maxima[i]), maximum);
-  const Real offset = offset_for(maximum);
+  const Real maximum = row_maximum(row, whole, tail), offset = offset_for(maximum);
 
   // Scores equal to the maximum are counted, not summed. The sums are moved into a double before
   // they grow long enough to drift.
@@ -78,6 +83,78 @@ void row_gradient(const Stored* row, Stored* gradient, int columns,
   const VectorOf<Stored> last = apply(load(row + columns - kWidth));
   for (int i = 0; i < columns - kWidth; i += kWidth) store(gradient + i, apply(load(row + i)));
   store(gradient + columns - kWidth, last);
+}
+
+// One row's half of a Comparison, for a run of columns. Ties are counted as in sum_row.
+template <typename Real>
+struct SideSums {
+  VectorOf<Real> ties, rest, excess;
+
+  WRNNT_INLINE void add(VectorOf<Real> below, VectorOf<Real> other_below, Real scale) {
+    const VectorOf<Real> terms = exponential(below * scale);
+    ties += below == 0 ? terms : VectorOf<Real>{};
+    rest += below == 0 ? VectorOf<Real>{} : terms;
+    excess += weighted(terms, below - other_below);
+  }
+};
+
+template <typename Stored>
+Comparison<RealOf<Stored>> compare_rows(const Stored* p, const Stored* q, int columns,
+                                        RealOf<Stored> scale) {
+  using Real = RealOf<Stored>;
+  using Vector = VectorOf<Stored>;
+  constexpr int kWidth = kLanes<Stored>, kRun = 32 * kWidth;
+  const int whole = columns - columns % kWidth;
+  const Vector p_tail = load_tail(p, columns), q_tail = load_tail(q, columns);
+  const Real maxima[] = {row_maximum(p, whole, p_tail), row_maximum(q, whole, q_tail)};
+  const Real p_offset = offset_for(maxima[0]), q_offset = offset_for(maxima[1]);
+
+  double ties[2] = {}, rest[2] = {}, excess[2] = {};
+  for (int first = 0; first <= whole; first += kRun) {
+    SideSums<Real> sides[2] = {};
+    const auto add = [&](Vector p_scores, Vector q_scores) {
+      sides[0].add(p_scores - p_offset, q_scores - q_offset, scale);
+      sides[1].add(q_scores - q_offset, p_scores - p_offset, scale);
+    };
+    if (first == 0) add(p_tail, q_tail);
+    for (int i = first; i < lesser(first + kRun, whole); i += kWidth) {
+      prefetch(p + i, columns);
+      prefetch(q + i, columns);
+      add(load(p + i), load(q + i));
+    }
+    for (int side = 0; side < 2; ++side) {
+      ties[side] += sum_lanes<Real>(sides[side].ties);
+      rest[side] += sum_lanes<Real>(sides[side].rest);
+      excess[side] += sum_lanes<Real>(sides[side].excess);
+    }
+  }
+  const auto sum = [&](int side) {
+    return RowSum<Real>{maxima[side], Real(rest[side] + greater(ties[side] - 1, 0.0))};
+  };
+  return {{sum(0), sum(1)}, Real(excess[0]), Real(excess[1])};
+}
+
+template <typename Stored>
+void subtract_rows(const Stored* p, const Stored* q, Stored* p_out, Stored* q_out, int columns,
+                   const SoftmaxDifference<RealOf<Stored>>& numbers) {
+  using Vector = VectorOf<Stored>;
+  constexpr int kWidth = kLanes<Stored>;
+  const SoftmaxDifference<RealOf<Stored>> difference = numbers;
+  const auto apply = [&](Vector p_scores, Vector q_scores) {
+    return difference(exponential((p_scores - difference.p_maximum) * difference.scale),
+                      exponential((q_scores - difference.q_maximum) * difference.scale));
+  };
+  const int whole = columns - columns % kWidth, left = columns - whole;
+  for (int i = 0; i < whole; i += kWidth) {
+    const Vector result = apply(load(p + i), load(q + i));
+    if (p_out) store(p_out + i, result);
+    if (q_out) store(q_out + i, -result);
+  }
+  if (left == 0) return;
+  const Vector result = apply(load_some(p + whole, left, difference.p_maximum),
+                              load_some(q + whole, left, difference.q_maximum));
+  if (p_out) store_some(p_out + whole, left, result);
+  if (q_out) store_some(q_out + whole, left, -result);
 }
 
 template <typename Real>
@@ -137,7 +214,8 @@ void add_weighted_rows(const Real (*factors)[kTileRows], const Tile<Real>& rows,
 }
 
 template <typename Stored>
-constexpr RowPasses<Stored> kRowPasses = {sum_row<Stored>, row_gradient<Stored>};
+constexpr RowPasses<Stored> kRowPasses = {sum_row<Stored>, row_gradient<Stored>,
+                                          compare_rows<Stored>, subtract_rows<Stored>};
 
 template <typename Real>
 constexpr ProductPasses<Real> kProductPasses = {exponentiate<Real>, add_dot_products<Real>,

@@ -1,4 +1,4 @@
-"""fast_rnnt's get_rnnt_logprobs family, in plain torch operations. Our losses do not use it.
+"""fast_rnnt's get_rnnt_logprobs family. Our losses do not use it.
 
 Each function returns the log-probabilities that mutual_information_recursion takes: `px` for the
 symbol arcs, (B, S, T+1) if regular and else (B, S, T), and `py` for the blank arcs, (B, S+1, T).
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .. import _pruned
+from .. import _objectives, _pruned
 from .._custom_ops import is_compiling
 from .._faults import find_fault
 from .._operation import Operation
@@ -53,6 +53,7 @@ class _Lattice:
         self.topology = as_topology("rnnt_type", rnnt_type)
         check = torch.compiler.disable(_check) if is_compiling() else _check
         check(loss, inputs, indices, Options(blank=self.blank, topology=self.topology))
+        self.options = Options(blank=self.blank, allow_blank_label=True)
         scores, symbols = inputs[0], indices.labels
         assert symbols is not None
         if indices.boundary is None:
@@ -74,46 +75,6 @@ class _Lattice:
             frames = torch.arange(px.shape[2], device=px.device)
             px = px.masked_fill(frames == self.boundary[:, 3, None, None], -math.inf)
         return px.contiguous(), blanks.contiguous()
-
-
-def _log_softmax(rows: Tensor) -> Tensor:
-    """A row of -inf stays one."""
-    rows = rows.to(real_dtype(rows.dtype))
-    return rows.log_softmax(-1).masked_fill(rows == -math.inf, -math.inf)
-
-
-class _PickedLogProbs(torch.autograd.Function):
-    """log_softmax(logits).gather(columns), one utterance at a time, so that none of it is kept.
-
-    A row whose arcs are unused gets a zero gradient, even if it is padding full of NaN.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, columns: Tensor) -> Tensor:
-        ctx.save_for_backward(logits, columns)
-        picked = logits.new_empty(columns.shape, dtype=real_dtype(logits.dtype))
-        for n in range(len(logits)):
-            picked[n] = _log_softmax(logits[n]).gather(2, columns[n])
-        return picked
-
-    @staticmethod
-    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None]:
-        logits, columns = ctx.saved_tensors
-        gradient = logits.new_empty(logits.shape)
-        for n, arcs in enumerate(incoming):
-            rows = _log_softmax(logits[n]).exp() * -arcs.sum(2, keepdim=True)
-            # Apart, so that a symbol that equals the blank is added in a fixed order.
-            for column, arc in zip(columns[n].split(1, 2), arcs.split(1, 2)):
-                rows.scatter_add_(2, column, arc)
-            gradient[n] = rows.masked_fill_((arcs == 0).all(2, keepdim=True), 0)
-        return gradient, None
-
-
-def _picked(logits: Tensor, symbols: Tensor, blank: int) -> Tensor:
-    """(B, T, positions, 2): the log-probabilities of each row's symbol and of its blank."""
-    columns = torch.stack([symbols, torch.full_like(symbols, blank)], 3)
-    picked: Tensor = _PickedLogProbs.apply(logits, columns)  # type: ignore[no-untyped-call]
-    return picked
 
 
 def _sum_log_probs(lm: Tensor, am: Tensor, lattice: _Lattice) -> Tensor:
@@ -201,8 +162,23 @@ def get_rnnt_logprobs_joint(
     shape = check_axes("logits", logits, "(B, T, S+1, C)")
     indices = region_indices(symbols, boundary)
     lattice = _Lattice(_pruned.REGION_ROWS, (logits,), indices, termination_symbol, rnnt_type)
-    picked = _picked(logits, lattice.symbols[:, None].expand(shape[:3]), lattice.blank)
-    return lattice.arcs(*picked.permute(3, 0, 2, 1))
+    # As in fast_rnnt, cells outside the boundary have their log-probabilities too.
+    lengths = [lattice.symbols.new_full(shape[:1], size) for size in (shape[1], shape[2] - 1)]
+    cells = _objectives.cell_arcs(
+        logits, Indices(lattice.symbols[:, :-1], *lengths), lattice.options
+    )
+    blanks, labels, _ = cells.permute(3, 0, 2, 1)
+    return lattice.arcs(labels, blanks)
+
+
+def _band_starts(ranges: Tensor, boundary: Tensor, positions: int) -> Tensor:
+    """(B, T, 1): each frame's first position. Outside the boundary, junk becomes a valid one."""
+    starts = ranges[:, :, :1].long().clamp(0, positions - ranges.shape[2])
+    if starts.numel() == 0:  # torch 1.6 has no cummax of an empty tensor
+        return starts
+    begin = boundary[:, 1, None, None].long()
+    early = torch.arange(starts.shape[1], device=starts.device)[:, None] < begin
+    return torch.where(early, torch.min(starts, starts.gather(1, begin)), starts).cummax(1)[0]
 
 
 @_public
@@ -215,17 +191,16 @@ def get_rnnt_logprobs_pruned(
     rnnt_type: str = "regular",
 ) -> Arcs:
     """The arcs' log-probabilities (px, py), from (B, T, s_range, C) logits; -inf off `ranges`."""
-    _, frames, band, _ = check_axes("logits", logits, "(B, T, s_range, C)")
+    band = check_axes("logits", logits, "(B, T, s_range, C)")[2]
     ranges = as_indices("ranges", ranges)
     indices = region_indices(symbols, boundary, ranges)
     lattice = _Lattice(_pruned.REGION_ROWS, (logits,), indices, termination_symbol, rnnt_type)
-    positions = lattice.symbols.shape[1]
-    ranges = ranges.to(logits.device).long().clamp(0, positions - 1)
-    in_band = lattice.symbols[:, None].expand(-1, frames, -1).gather(2, ranges)
-    picked = _picked(logits, in_band, lattice.blank)
+    positions, device = lattice.symbols.shape[1], logits.device
+    starts = _band_starts(ranges.to(device), lattice.boundary, positions)
+    ranges = starts + torch.arange(band, device=device)
+    in_band = _objectives.band_arcs(logits, lattice.symbols[:, :-1], ranges, lattice.options)
 
-    slots = torch.arange(positions, device=logits.device) - ranges[:, :, :1]
-    slots = slots[..., None].expand(-1, -1, -1, 2)
-    cells = picked.gather(2, slots.clamp(0, band - 1))
-    cells = cells.masked_fill((slots < 0) | (slots >= band), -math.inf)
-    return lattice.arcs(*cells.permute(3, 0, 2, 1))
+    slots = (torch.arange(positions, device=device) - starts)[..., None].expand(-1, -1, -1, 2)
+    cells = in_band.gather(2, slots.clamp(0, band - 1))
+    blanks, labels = cells.masked_fill((slots < 0) | (slots >= band), -math.inf).permute(3, 0, 2, 1)
+    return lattice.arcs(labels, blanks)

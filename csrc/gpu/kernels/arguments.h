@@ -6,7 +6,10 @@
 #include "lattice/best_path.h"
 #include "lattice/regions.h"
 #include "losses/bounds.h"
+#include "losses/cell_arcs.h"
+#include "losses/cell_occupancies.h"
 #include "losses/copies.h"
+#include "losses/divergence.h"
 #include "losses/durations.h"
 #include "losses/joint.h"
 #include "losses/proof.h"
@@ -138,6 +141,17 @@ struct InputGradientKernel {
   SimpleGrid<Real> grid;
   unsigned column_tiles;
   unsigned lm_blocks;
+};
+
+constexpr int kRowLoads = 4;  // that a lane of a row job has in flight
+
+// A job of losses/row_job.h, for all the rows of its tile.
+template <typename Job>
+struct RowJobKernel {
+  enum { kThreads = 128 };
+  static_assert(sizeof(wrnnt_objective) == 2 * sizeof(wrnnt_rows) + 64, "layout");
+  Job job;
+  Offset group_bits;  // 1 << group_bits lanes share a row
 };
 
 }  // namespace wrnnt

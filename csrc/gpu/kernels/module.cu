@@ -10,6 +10,7 @@
 #include "gpu/kernels/joint.cuh"
 #include "gpu/kernels/jumps.cuh"
 #include "gpu/kernels/prepare.cuh"
+#include "gpu/kernels/row_jobs.cuh"
 #include "gpu/kernels/simple.cuh"
 #include "gpu/kernels/simple_gradient.cuh"
 #include "gpu/kernels/sweep.cuh"

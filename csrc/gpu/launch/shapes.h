@@ -158,4 +158,16 @@ int input_gradients(Gpu gpu, const SimpleGrid<Real>& grid) {
                 InputGradientKernel<Real>{grid, unsigned(column_tiles), unsigned(blocks(true))});
 }
 
+template <template <typename> class Job, typename Stored>
+int run_rows(Gpu gpu, const Job<Stored>& job) {
+  using Kernel = RowJobKernel<Job<Stored>>;
+  // A group grows until its loads fill a cache line, and after that only as far as it must to keep
+  // to 16 packets a lane: all its lanes repeat the work that is done once a cell.
+  const int packets = job.plan.scores.vocabulary / Packet<Stored>::kSize;
+  int bits = 0;
+  while ((1 << bits) < kWarp && ((bits < 3 ? kRowLoads : 16) << bits) < packets) ++bits;
+  const Offset threads = Offset(job.objective.logits.rows.count) << bits;
+  return launch(gpu, divide_up(threads, Kernel::kThreads), Kernel{job, bits});
+}
+
 }  // namespace wrnnt

@@ -1,0 +1,355 @@
+// Runs the jobs of losses/row_job.h.
+//
+// A group of lanes, sized to the row, owns a row and reads it once. Its lanes all repeat the little
+// that is done once a cell, so there is no shared memory and no barrier. A lane writes only
+// elements that it has read itself, so a gradient may overwrite its logits.
+#pragma once
+
+#include "gpu/kernels/arcs.cuh"
+
+namespace wrnnt {
+
+// exp(below * scale). The constant joins the scale, which leaves one product for each element.
+WRNNT_INLINE float scaled_exponential(float below, float scale) {
+  return binary_exponential(below * (scale * float(kLog2E)));
+}
+WRNNT_INLINE double scaled_exponential(double below, double scale) {
+  return exponential(below * scale);
+}
+
+// The columns at which a lane's next packets start. Past `count`, they repeat the first.
+template <int kSize, int kPackets>
+struct Turn {
+  int at[kPackets];
+  int count;
+
+  template <typename Stored>
+  WRNNT_INLINE void load(const Stored* row, Packet<Stored, kSize> (&packets)[kPackets]) const {
+#pragma unroll
+    for (int k = 0; k < kPackets; ++k) {
+      packets[k] = *reinterpret_cast<const Packet<Stored, kSize>*>(row + at[k]);
+    }
+  }
+
+  template <typename Stored>
+  WRNNT_INLINE void store(Stored* row, int k, const Packet<Stored, kSize>& packet) const {
+    *reinterpret_cast<Packet<Stored, kSize>*>(row + at[k]) = packet;
+  }
+};
+
+template <typename Stored, int kSize>
+WRNNT_INLINE void replace_arcs(Packet<Stored, kSize>& packet, int at,
+                               const ArcColumns<Stored>& arcs) {
+  if (!within(arcs.blank - at, kSize) && !within(arcs.label - at, kSize)) return;
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) {
+    if (arcs.blank - at == i) packet.at[i] = arcs.on_blank;
+    if (arcs.label - at == i) packet.at[i] = arcs.on_label;
+  }
+}
+
+// Each pass takes a lane's turns, and says how many packets of a row it loads in one.
+
+template <typename Stored>
+struct RestPass {
+  enum { kDepth = kRowLoads };
+  const Stored* row;
+  ArcColumns<Stored> arcs;
+  RunningSum<RealOf<Stored>> sum;
+
+  template <int kSize, int kPackets>
+  WRNNT_INLINE void take(const Turn<kSize, kPackets>& turn) {
+    Packet<Stored, kSize> loaded[kPackets];
+    turn.load(row, loaded);
+#pragma unroll
+    for (int k = 0; k < kPackets; ++k) replace_arcs(loaded[k], turn.at[k], arcs);
+    sum.add(loaded, turn.count);
+  }
+};
+
+// One row's half of a one-pass Comparison. As in RunningSum, scores equal to the maximum so far are
+// counted, and the others summed.
+template <typename Real>
+struct RunningSide {
+  Real maximum;
+  Real ties;
+  Real rest;
+  Real excess;
+
+  // `shift` is what the new maxima of both rows add to each x - x_other.
+  WRNNT_INLINE void raise(Real to, Real shift, Real scale) {
+    const Real rescale = scaled_exponential(maximum - offset_for(to), scale);
+    const Real total = (ties + rest) * rescale;
+    excess = weighted(rescale, excess) + weighted(total, shift);
+    if (to != maximum) {
+      rest = total;
+      ties = 0;
+    }
+    maximum = to;
+  }
+
+  WRNNT_INLINE void add(Real below, Real other_below, Real scale) {
+    const Real term = scaled_exponential(below, scale);
+    if (below == 0) {
+      ties += 1;
+    } else {
+      rest += term;
+    }
+    if (term != 0) excess += term * (below - other_below);
+  }
+
+  WRNNT_INLINE void add(const RunningSide& part) {
+    ties += part.ties;
+    rest += part.rest;
+    excess += part.excess;
+  }
+};
+
+template <typename Stored>
+struct ComparePass {
+  using Real = RealOf<Stored>;
+  enum { kDepth = kRowLoads / 2 };
+  const Stored* p_row;
+  const Stored* q_row;
+  Real scale;
+  RunningSide<Real> p;
+  RunningSide<Real> q;
+
+  WRNNT_INLINE void raise(Real p_maximum, Real q_maximum) {
+    const Real shift = (offset_for(p.maximum) - offset_for(p_maximum)) -
+                       (offset_for(q.maximum) - offset_for(q_maximum));
+    p.raise(p_maximum, shift, scale);
+    q.raise(q_maximum, -shift, scale);
+  }
+
+  template <int kSize, int kPackets>
+  WRNNT_INLINE void take(const Turn<kSize, kPackets>& turn) {
+    Packet<Stored, kSize> p_loaded[kPackets], q_loaded[kPackets];
+    turn.load(p_row, p_loaded);
+    turn.load(q_row, q_loaded);
+    Real p_maximum = p.maximum, q_maximum = q.maximum;
+#pragma unroll
+    for (int i = 0; i < kPackets * kSize; ++i) {
+      p_maximum = larger_number(p_maximum, widen(p_loaded[i / kSize].at[i % kSize]));
+      q_maximum = larger_number(q_maximum, widen(q_loaded[i / kSize].at[i % kSize]));
+    }
+    raise(p_maximum, q_maximum);
+    // A turn is summed apart, so that a long row's sums do not drift.
+    RunningSide<Real> p_part = {}, q_part = {};
+#pragma unroll
+    for (int k = 0; k < kPackets; ++k) {
+      if (k >= turn.count) break;
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) {
+        const Real p_below = widen(p_loaded[k].at[i]) - offset_for(p_maximum);
+        const Real q_below = widen(q_loaded[k].at[i]) - offset_for(q_maximum);
+        p_part.add(p_below, q_below, scale);
+        q_part.add(q_below, p_below, scale);
+      }
+    }
+    p.add(p_part);
+    q.add(q_part);
+  }
+};
+
+template <typename Stored>
+struct SoftmaxPass {
+  using Real = RealOf<Stored>;
+  enum { kDepth = kRowLoads };
+  const Stored* row;
+  Stored* out;
+  Real maximum;
+  Real factor;
+  ArcColumns<Stored> arcs;
+
+  template <int kSize, int kPackets>
+  WRNNT_INLINE void take(const Turn<kSize, kPackets>& turn) {
+    Packet<Stored, kSize> loaded[kPackets];
+    turn.load(row, loaded);
+#pragma unroll
+    for (int k = 0; k < kPackets; ++k) {
+      if (k >= turn.count) break;
+      Packet<Stored, kSize> result;
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) {
+        result.at[i] = narrow<Stored>(factor * exponential(widen(loaded[k].at[i]) - maximum));
+      }
+      replace_arcs(result, turn.at[k], arcs);
+      turn.store(out, k, result);
+    }
+  }
+};
+
+template <typename Stored>
+struct DifferencePass {
+  using Real = RealOf<Stored>;
+  enum { kDepth = kRowLoads / 2 };
+  const Stored* p_row;
+  const Stored* q_row;
+  Stored* p_out;
+  Stored* q_out;
+  SoftmaxDifference<Real> difference;
+
+  template <int kSize, int kPackets>
+  WRNNT_INLINE void take(const Turn<kSize, kPackets>& turn) {
+    Packet<Stored, kSize> p_loaded[kPackets], q_loaded[kPackets];
+    turn.load(p_row, p_loaded);
+    turn.load(q_row, q_loaded);
+#pragma unroll
+    for (int k = 0; k < kPackets; ++k) {
+      if (k >= turn.count) break;
+      Packet<Stored, kSize> p_result, q_result;
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) {
+        const Real p_below = widen(p_loaded[k].at[i]) - difference.p_maximum;
+        const Real q_below = widen(q_loaded[k].at[i]) - difference.q_maximum;
+        p_result.at[i] = narrow<Stored>(difference(scaled_exponential(p_below, difference.scale),
+                                                   scaled_exponential(q_below, difference.scale)));
+        q_result.at[i] = negated(p_result.at[i]);
+      }
+      if (p_out) turn.store(p_out, k, p_result);
+      if (q_out) turn.store(q_out, k, q_result);
+    }
+  }
+
+  static WRNNT_INLINE Real negated(Real x) { return -x; }
+
+  // A conversion costs more than an exponential, and both 16-bit formats have the same sign bit.
+  template <typename Short>
+  static WRNNT_INLINE Short negated(Short x) {
+    return {static_cast<unsigned short>(x.bits ^ 0x8000)};
+  }
+};
+
+template <typename Stored>
+struct FillPass {
+  enum { kDepth = 1 };
+  Stored* out;
+  Stored value;
+  ArcColumns<Stored> arcs;
+
+  template <int kSize, int kPackets>
+  WRNNT_INLINE void take(const Turn<kSize, kPackets>& turn) {
+#pragma unroll
+    for (int k = 0; k < kPackets; ++k) {
+      if (k >= turn.count) break;
+      Packet<Stored, kSize> result;
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) result.at[i] = value;
+      replace_arcs(result, turn.at[k], arcs);
+      turn.store(out, k, result);
+    }
+  }
+};
+
+template <typename Stored>
+struct RowGroup {
+  using Real = RealOf<Stored>;
+  int lane;  // within the group
+  int size;
+  int bits;  // of its size
+
+  static WRNNT_INLINE int misalignment(const Stored* row) {
+    return int(reinterpret_cast<unsigned long long>(row) % 16 / sizeof(Stored));
+  }
+
+  static WRNNT_INLINE bool in_step(const Stored* row, const Stored* other) {
+    return !other || misalignment(row) == misalignment(other);
+  }
+
+  // A row's aligned middle comes in packets, and its two edges one by one. Rows whose packets do
+  // not start in the same columns are all edge.
+  template <typename Pass>
+  WRNNT_INLINE void walk(Pass& pass, const Stored* row, int columns, bool has_middle) const {
+    constexpr int kSize = Packet<Stored>::kSize, kDepth = Pass::kDepth;
+    const int head = has_middle ? lesser((kSize - misalignment(row)) % kSize, columns) : columns;
+    const int packets = unsigned(columns - head) / kSize, edges = columns - packets * kSize;
+#pragma unroll 1
+    for (int first = lane; first < packets; first += kDepth * size) {
+      Turn<kSize, kDepth> turn;
+      turn.count = ((packets - 1 - first) >> bits) + 1;
+#pragma unroll
+      for (int k = 0; k < kDepth; ++k) {
+        turn.at[k] = head + (k < turn.count ? first + k * size : first) * kSize;
+      }
+      pass.take(turn);
+    }
+#pragma unroll 1
+    for (int first = lane; first < edges; first += kRowLoads * size) {
+      Turn<1, kRowLoads> turn;
+      turn.count = ((edges - 1 - first) >> bits) + 1;
+#pragma unroll
+      for (int k = 0; k < kRowLoads; ++k) {
+        const int edge = k < turn.count ? first + k * size : first;
+        turn.at[k] = edge < head ? edge : edge + packets * kSize;
+      }
+      pass.take(turn);
+    }
+  }
+
+  WRNNT_INLINE Real largest_of(Real value) const {
+    for (int distance = 1; distance < size; distance *= 2) {
+      value = larger_number(value, shuffle(value, threadIdx.x ^ distance));
+    }
+    return value;
+  }
+
+  WRNNT_INLINE RunningSide<Real> sum_of(RunningSide<Real> side) const {
+    for (int distance = 1; distance < size; distance *= 2) {
+      const int other = threadIdx.x ^ distance;
+      side.add(
+          {0, shuffle(side.ties, other), shuffle(side.rest, other), shuffle(side.excess, other)});
+    }
+    side.rest += greater(side.ties - 1, Real(0));
+    return side;
+  }
+
+  WRNNT_INLINE RowSum<Real> sum_without(const Stored* row, int columns,
+                                        const ArcColumns<Stored>& arcs) const {
+    RestPass<Stored> pass = {row, arcs, {-infinity<Real>(), 1, 0}};
+    walk(pass, row, columns, true);
+    return join_parts(pass.sum, threadIdx.x % kWarp, size);
+  }
+
+  WRNNT_INLINE Comparison<Real> compare(const Stored* p_row, const Stored* q_row, int columns,
+                                        Real scale) const {
+    const RunningSide<Real> empty = {-infinity<Real>(), 0, 0, 0};
+    ComparePass<Stored> pass = {p_row, q_row, scale, empty, empty};
+    walk(pass, p_row, columns, in_step(p_row, q_row));
+    const Real p_maximum = largest_of(pass.p.maximum), q_maximum = largest_of(pass.q.maximum);
+    pass.raise(p_maximum, q_maximum);
+    const RunningSide<Real> p = sum_of(pass.p), q = sum_of(pass.q);
+    return {{{p.maximum, p.rest}, {q.maximum, q.rest}}, p.excess, q.excess};
+  }
+
+  WRNNT_INLINE void write_softmax(const Stored* row, Stored* out, int columns, Real maximum,
+                                  Real factor, const ArcColumns<Stored>& arcs) const {
+    if (factor == 0) {
+      FillPass<Stored> pass = {out, Stored(), arcs};
+      walk(pass, out, columns, true);
+    } else {
+      SoftmaxPass<Stored> pass = {row, out, maximum, factor, arcs};
+      walk(pass, row, columns, in_step(row, out));
+    }
+  }
+
+  WRNNT_INLINE void write_difference(const Stored* p, const Stored* q, Stored* p_out, Stored* q_out,
+                                     int columns, const SoftmaxDifference<Real>& difference) const {
+    DifferencePass<Stored> pass = {p, q, p_out, q_out, difference};
+    walk(pass, p, columns, in_step(p, q) && in_step(p, p_out) && in_step(p, q_out));
+  }
+
+  WRNNT_INLINE void fill(Stored* out, int columns, Stored value) const {
+    FillPass<Stored> pass = {out, value, {kNoLabel, kNoLabel, value, value}};
+    walk(pass, out, columns, true);
+  }
+};
+
+template <template <typename> class Job, typename Stored>
+WRNNT_INLINE void run(const RowJobKernel<Job<Stored>>& kernel) {
+  const int bits = int(kernel.group_bits), size = 1 << bits;
+  const Offset row = (Offset(block_from_end()) * kernel.kThreads + threadIdx.x) >> bits;
+  kernel.job(row, RowGroup<Stored>{int(threadIdx.x) & (size - 1), size, bits});
+}
+
+}  // namespace wrnnt

@@ -1,0 +1,105 @@
+"""One side of an objective: logits that the library reads a tile of cells at a time."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+import torch
+from torch import Tensor
+
+from ._abi import pack_logits
+from ._options import MAX_INDEX
+from ._problem import SIDE_INPUTS, Inputs
+from ._rows import _in_memory
+from ._slow_path import _read_rows
+from ._tensors import dense, readable
+
+# Elements in a tile that is copied. A CPU wants it near its cache, and a GPU wants few launches.
+_CPU_ELEMENTS, _GPU_ELEMENTS = 2**21, 2**25
+
+
+class Side:
+    """The logits of the listed `cells`, or of all cells, for one pass."""
+
+    most_rows = MAX_INDEX  # in a tile
+    cells: Tensor | None = None
+
+    def tile(self, first: int, count: int) -> bytes:
+        """A wrnnt_logits, whose memory lasts until the next is made."""
+        raise NotImplementedError
+
+    def take_gradient(self) -> None:
+        """Once the library has written the tile's."""
+
+    def gradients(self) -> Sequence[Tensor | None]:
+        """Of the side's five inputs, after the last tile."""
+        raise NotImplementedError
+
+    def _packed(self, arrays: Inputs, first_row: int, first: int, count: int) -> bytes:
+        """`arrays` are the rows, the durations, and their gradients. All but the first may be None.
+
+        The tile starts at their `first_row`.
+        """
+        rows, durations, *gradients = [
+            0 if x is None else x.data_ptr() + first_row * x.shape[-1] * x.element_size()
+            for x in arrays
+        ]
+        listed = 0 if self.cells is None else self.cells.data_ptr() + 4 * first
+        sizes = first, count, arrays[0].shape[-1], 0
+        return pack_logits(rows, listed, durations, *sizes, *gradients)
+
+
+class LogitsInPlace(Side):
+    """Real logits of all cells, in the dtype that the library is to read."""
+
+    def __init__(self, inputs: Inputs, with_gradient: bool) -> None:
+        given, self.inputs = _in_memory(inputs[:2]), inputs
+        self.logits = [x if x is None else dense(x) for x in given]
+        # The gradient overwrites a copy that had to be made anyway.
+        self.totals = [
+            None if x is None or not with_gradient else torch.empty_like(x) if x is source else x
+            for x, source in zip(self.logits, given)
+        ]
+
+    def tile(self, first: int, count: int) -> bytes:
+        return self._packed([*self.logits, *self.totals], first, first, count)
+
+    def gradients(self) -> Sequence[Tensor | None]:
+        rows, durations = self.totals
+        if rows is not None and durations is None and self.inputs[1] is not None:
+            split = self.inputs[0].shape[-1]
+            rows, durations = rows[..., :split], rows[..., split:]
+        return rows, durations, None, None, None
+
+
+class CopiedLogits(Side):
+    """Real logits whose other side is a joint, or has a wider dtype."""
+
+    def __init__(
+        self, inputs: Inputs, with_gradient: bool, dtype: torch.dtype, cells: Tensor | None
+    ) -> None:
+        self.logits = [x if x is None else readable(x) for x in inputs[:2]]
+        self.totals = [x.new_zeros(x.shape) for x in self.logits if with_gradient and x is not None]
+        self.dtype, self.cells = dtype, cells
+        elements = _GPU_ELEMENTS if inputs[0].is_cuda else _CPU_ELEMENTS
+        self.most_rows = max(elements // inputs[0].shape[-1], 1)
+
+    def tile(self, first: int, count: int) -> bytes:
+        if self.cells is None:
+            self.rows = torch.arange(first, first + count, device=self.logits[0].device)
+        else:
+            self.rows = self.cells[first : first + count].long()
+        self.copies: Inputs = ()  # frees the last tile first
+        self.copies = [
+            x if x is None else _read_rows(x, self.rows).to(self.dtype).contiguous()
+            for x in self.logits
+        ]
+        gradients = self.copies if self.totals else (None, None)
+        return self._packed([*self.copies, *gradients], 0, first, count)
+
+    def take_gradient(self) -> None:
+        for total, gradient in zip(self.totals, self.copies):
+            total.view(-1, total.shape[-1])[self.rows] = gradient.to(total.dtype)
+
+    def gradients(self) -> Sequence[Tensor | None]:
+        return [*self.totals, *[None] * (SIDE_INPUTS - len(self.totals))]

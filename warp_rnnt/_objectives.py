@@ -6,29 +6,50 @@ one or two sides, each of which is real logits or a joint.
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, Sequence
 
 import torch
 from torch import Tensor
 
-from ._abi import pack_objective
+from ._abi import MARKED, REACHABLE, pack_objective
 from ._engine import run
+from ._joint import JOINT
 from ._library import Library
 from ._operation import Operation
 from ._options import Options, side_options
-from ._passes import Pass, PlanOnly, traced_state
-from ._problem import SIDE_INPUTS, Indices, Inputs, Problem, real_dtype, sides_of
+from ._passes import Pass, PlanOnly, plan_call, traced_state
+from ._problem import SIDE_INPUTS, Indices, Inputs, Problem, is_joint, real_dtype, sides_of
 from ._pruned import REGION_ROWS
 from ._rows import ROWS_LOSS, _as_pair
-from ._shapes import region_indices
-from ._sides import CopiedLogits, LogitsInPlace, Side
+from ._selection import select
+from ._shapes import region_indices, rows_layout
+from ._sides import CopiedLogits, JointLogits, LogitsInPlace, Side
 from ._slow_objectives import SlowArcs, SlowDivergence, SlowObjective
-from ._tensors import as_indices, check_floats, check_same_device, dense
+from ._tensors import as_indices, check_floats, check_same_device, dense, is_capturing
+
+
+def _shape_of(side: Inputs) -> tuple[int, ...]:
+    """Of its logits, with TDT's durations after the tokens."""
+    shape = tuple(side[0].shape)
+    if is_joint(side):
+        return (*shape[:2], side[1].shape[1], side[2].shape[0])
+    return shape if side[1] is None else (*shape[:-1], sum(shape[-1:] + side[1].shape[-1:]))
 
 
 def _describe_side(side: Inputs, indices: Indices, options: Options, for_gradient: bool) -> Problem:
-    rows = ROWS_LOSS if indices.ranges is None else REGION_ROWS
-    return rows.describe(side[:2], indices, options, for_gradient)
+    if not is_joint(side):
+        rows = ROWS_LOSS if indices.ranges is None else REGION_ROWS
+        return rows.describe(side[:2], indices, options, for_gradient)
+    rows_layout(torch.Size(_shape_of(side)), indices, options)  # for errors about the logits
+    # Unchecked, a joint's layout is padded, as our results are. The plan checks the lengths.
+    problem = JOINT.describe(side, indices, options._replace(check=False), for_gradient)
+    return replace(problem, options=options)
+
+
+def _joint_side(call: Pass, plan: Tensor, side: Inputs, options: Options, needed: Inputs) -> Side:
+    own = replace(call.problem, options=options, dtype=options.autocast or side[0].dtype)
+    return JointLogits(plan_call(call.library, own, plan), side, needed, call.problem.dtype)
 
 
 def _pack(options: Options, tiles: Sequence[bytes], values: Tensor, saved: Tensor) -> bytes:
@@ -58,23 +79,44 @@ class _Objective(Operation):
     def new_state(self, problem: Problem, device: torch.device) -> list[Tensor]:
         return [traced_state(problem, device, PlanOnly), self._new_saved(problem, device)]
 
+    def needs_gradient(self, call: Pass, incoming: Tensor, saved: Tensor) -> Tensor:
+        """For each cell, whether a joint's backward pass must make its row."""
+        raise NotImplementedError
+
     def _run_tiles(
-        self, call: Pass, inputs: Inputs, values: Tensor, saved: Tensor, needed: Sequence[bool]
+        self, call: Pass, state: Inputs, inputs: Inputs, values: Tensor, needed: Sequence[bool]
     ) -> list[Side]:
         """One pass, which is the forward one if no gradient is `needed`."""
-        problem, entry = call.problem, self.entry + "_gradient" * any(needed)
+        problem, (plan, saved), is_backward = call.problem, state, any(needed)
+        each = list(zip(sides_of(inputs), side_options(problem.options), sides_of(needed)))
+        joints = [_joint_side(call, plan, *x) if is_joint(x[0]) else None for x in each]
+        count, selection = problem.layout.rows(), None
+        # On a GPU, one tile's padding costs less than waiting for a selection.
+        most_cells = min([x.most_rows * values.is_cuda for x in joints if x], default=count)
+        if count > most_cells and not is_capturing(values.device):
+            marks = self.needs_gradient(call, values, saved) if is_backward else None
+            selection = select(call, MARKED if is_backward else REACHABLE, marks=marks)
+            count = 0 if selection is None else len(selection.cells)
+
         sides: list[Side] = []
-        for side, wanted in zip(sides_of(inputs), sides_of(needed)):
-            if side[0].dtype == problem.dtype:
+        for joint, (side, _, wanted) in zip(joints, each):
+            if joint is not None:
+                sides.append(joint)
+            elif count and selection is None and side[0].dtype == problem.dtype:
                 sides.append(LogitsInPlace(side, any(wanted)))
             else:
-                sides.append(CopiedLogits(side, any(wanted), problem.dtype, None))
-        count, step = problem.layout.rows(), min(side.most_rows for side in sides)
-        for first in range(0, count, step):
-            tiles = [side.tile(first, min(step, count - first)) for side in sides]
+                sides.append(CopiedLogits(side, any(wanted), problem.dtype))
+        rows = min(x.most_rows for x in sides)
+        for x in sides:
+            x.start(selection, rows)
+        if count < problem.layout.rows() and not is_backward:
+            values.zero_()
+        entry = f"{self.entry}_gradient" if is_backward else self.entry
+        for first in range(0, count, rows):
+            tiles = [x.tile(first, min(rows, count - first)) for x in sides]
             call.run(entry, _pack(problem.options, tiles, values, saved))
-            for side in sides:
-                side.take_gradient()
+            for x in sides:
+                x.take_gradient()
         return sides
 
     def forward(
@@ -89,7 +131,7 @@ class _Objective(Operation):
         forward.add(None)
         saved = state[1] if state else self._new_saved(problem, library.device)
         results = self.new_results(problem, library.device)
-        self._run_tiles(forward, inputs, results[0], saved, [False] * len(inputs))
+        self._run_tiles(forward, (forward.state, saved), inputs, results[0], [False] * len(inputs))
         forward.raise_faults()
         return results, [forward.state, saved]
 
@@ -102,8 +144,8 @@ class _Objective(Operation):
         incoming: Tensor,
         needed: Sequence[bool],
     ) -> Sequence[Tensor | None]:
-        call = Pass(library, problem, (state[0].data_ptr(), *[0] * 5))
-        sides = self._run_tiles(call, inputs, dense(incoming), state[1], needed)
+        call = plan_call(library, problem, state[0])
+        sides = self._run_tiles(call, state, inputs, dense(incoming), needed)
         return [gradient for side in sides for gradient in side.gradients()]
 
 
@@ -120,11 +162,14 @@ class CellArcs(_Objective):
     def saved_reals(self, problem: Problem) -> int:
         return 5 + len(problem.options.durations or ())
 
-
-def _shape_of(side: Inputs) -> tuple[int, ...]:
-    """Of its logits, with TDT's durations after the tokens."""
-    shape = tuple(side[0].shape)
-    return shape if side[1] is None else (*shape[:-1], sum(shape[-1:] + side[1].shape[-1:]))
+    def needs_gradient(self, call: Pass, incoming: Tensor, saved: Tensor) -> Tensor:
+        """The cells that are left out hold at most `negligible` of their utterance's gradient."""
+        norms = incoming.new_empty((len(incoming), incoming.shape[1] * incoming.shape[2]))
+        objective = _pack(call.problem.options, (), incoming, saved)
+        call.run("cell_arcs_norms", objective, norms.data_ptr())
+        nonzero = norms != 0
+        mean = (norms.sum(1, dtype=torch.float64) / nonzero.sum(1)).to(norms.dtype)[:, None]
+        return nonzero & ~(norms < call.problem.negligible * mean)  # which keeps a NaN
 
 
 class Divergence(_Objective):
@@ -153,6 +198,10 @@ class Divergence(_Objective):
 
     def saved_reals(self, problem: Problem) -> int:
         return 8 if problem.options.durations else 4
+
+    def needs_gradient(self, call: Pass, incoming: Tensor, saved: Tensor) -> Tensor:
+        # Most of a trained model's divergence lies in cells that no likely path touches.
+        return incoming != 0
 
 
 CELL_ARCS, DIVERGENCE = CellArcs(), Divergence()

@@ -180,6 +180,11 @@ class PlanOnly(Forward):
         return [plan_bytes + 16, plan_bytes, 0, 0]  # A GPU fetches the plan in 16-byte words.
 
 
+def plan_call(library: Library, problem: Problem, plan: Tensor) -> Pass:
+    """A later call on the state of a PlanOnly."""
+    return Pass(library, problem, (plan.data_ptr(), 0, 0, 0, 0, 0))
+
+
 class Backward(Pass):
     """`incoming` is the gradient of the costs."""
 

@@ -2,27 +2,34 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Any, Sequence
 
 import torch
 from torch import Tensor
 
 from ._abi import pack_logits
 from ._options import MAX_INDEX
+from ._passes import Pass
 from ._problem import SIDE_INPUTS, Inputs
 from ._rows import _in_memory
-from ._slow_path import _read_rows
+from ._selection import Selection
+from ._slow_path import read_rows
 from ._tensors import dense, readable
+from ._tiles import JointGradient, Tiles
 
 # Elements in a tile that is copied. A CPU wants it near its cache, and a GPU wants few launches.
 _CPU_ELEMENTS, _GPU_ELEMENTS = 2**21, 2**25
 
 
 class Side:
-    """The logits of the listed `cells`, or of all cells, for one pass."""
+    """The logits of the selected cells, for one pass. `dtype` is what the library is to read."""
 
     most_rows = MAX_INDEX  # in a tile
-    cells: Tensor | None = None
+    selection: Selection | None = None  # None is every cell
+
+    def start(self, selection: Selection | None, rows: int) -> None:
+        """Tiles then come in order, each with `rows` cells but the last."""
+        self.selection = selection
 
     def tile(self, first: int, count: int) -> bytes:
         """A wrnnt_logits, whose memory lasts until the next is made."""
@@ -44,13 +51,13 @@ class Side:
             0 if x is None else x.data_ptr() + first_row * x.shape[-1] * x.element_size()
             for x in arrays
         ]
-        listed = 0 if self.cells is None else self.cells.data_ptr() + 4 * first
+        listed = 0 if self.selection is None else self.selection.cells.data_ptr() + 4 * first
         sizes = first, count, arrays[0].shape[-1], 0
         return pack_logits(rows, listed, durations, *sizes, *gradients)
 
 
 class LogitsInPlace(Side):
-    """Real logits of all cells, in the dtype that the library is to read."""
+    """Real logits that need no selection and no other dtype."""
 
     def __init__(self, inputs: Inputs, with_gradient: bool) -> None:
         given, self.inputs = _in_memory(inputs[:2]), inputs
@@ -75,23 +82,21 @@ class LogitsInPlace(Side):
 class CopiedLogits(Side):
     """Real logits whose other side is a joint, or has a wider dtype."""
 
-    def __init__(
-        self, inputs: Inputs, with_gradient: bool, dtype: torch.dtype, cells: Tensor | None
-    ) -> None:
-        self.logits = [x if x is None else readable(x) for x in inputs[:2]]
+    def __init__(self, inputs: Inputs, with_gradient: bool, dtype: torch.dtype) -> None:
+        self.logits: Inputs = [x if x is None else readable(x) for x in inputs[:2]]
         self.totals = [x.new_zeros(x.shape) for x in self.logits if with_gradient and x is not None]
-        self.dtype, self.cells = dtype, cells
+        self.dtype = dtype
         elements = _GPU_ELEMENTS if inputs[0].is_cuda else _CPU_ELEMENTS
         self.most_rows = max(elements // inputs[0].shape[-1], 1)
 
     def tile(self, first: int, count: int) -> bytes:
-        if self.cells is None:
+        if self.selection is None:
             self.rows = torch.arange(first, first + count, device=self.logits[0].device)
         else:
-            self.rows = self.cells[first : first + count].long()
+            self.rows = self.selection.cells[first : first + count].long()
         self.copies: Inputs = ()  # frees the last tile first
         self.copies = [
-            x if x is None else _read_rows(x, self.rows).to(self.dtype).contiguous()
+            x if x is None else read_rows(x, self.rows).to(self.dtype).contiguous()
             for x in self.logits
         ]
         gradients = self.copies if self.totals else (None, None)
@@ -103,3 +108,43 @@ class CopiedLogits(Side):
 
     def gradients(self) -> Sequence[Tensor | None]:
         return [*self.totals, *[None] * (SIDE_INPUTS - len(self.totals))]
+
+
+class JointLogits(Side):
+    """`call` has this joint's own options and dtype."""
+
+    current: Any  # the tile
+    logits: Any  # its logits, or their copy
+
+    def __init__(
+        self, call: Pass, inputs: Inputs, needed: Sequence[bool], dtype: torch.dtype
+    ) -> None:
+        self.tiles, self.dtype = Tiles(call, inputs), dtype
+        self.gradient = JointGradient(inputs, needed) if any(needed) else None
+        # A copy in a wider dtype takes up to four times the tile's memory.
+        self.most_rows = max(self.tiles.most_rows // (1 if dtype == self.tiles.dtype else 4), 1)
+
+    def start(self, selection: Selection | None, rows: int) -> None:
+        self.selection, self.tiles.most_rows = selection, rows
+        self.made = self.tiles.make(selection)
+
+    def tile(self, first: int, count: int) -> bytes:
+        self.current, self.count = next(self.made), count
+        self.logits = self.current.logits.to(self.dtype)
+        gradient = None if self.gradient is None else self.logits
+        return self._packed([self.logits, None, gradient, None], 0, first, count)
+
+    def take_gradient(self) -> None:
+        if self.gradient is None:
+            return
+        tile = self.current
+        if self.logits is not tile.logits:
+            tile.logits.copy_(self.logits)
+        if self.count < len(tile.logits):  # the spare rows
+            tile.logits[self.count :].zero_()
+        self.gradient.add(self.tiles, tile)
+
+    def gradients(self) -> Sequence[Tensor | None]:
+        self.made = iter(())  # frees the tile, since the results may be copied
+        self.current = self.logits = None
+        return [None] * SIDE_INPUTS if self.gradient is None else [*self.gradient.results(), None]

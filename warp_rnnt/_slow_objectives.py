@@ -13,22 +13,23 @@ from typing import Sequence
 import torch
 from torch import Tensor
 
+from ._abi import REACHABLE
 from ._library import Library
 from ._operation import Passes
 from ._options import side_options
-from ._passes import Pass, PlanOnly, traced_state
+from ._passes import PlanOnly, plan_call, traced_state
 from ._problem import SIDE_INPUTS, Indices, Inputs, Problem, is_joint, real_dtype, sides_of
 from ._slow_path import (
     SlowJoint,
     SlowRows,
-    _finite,
-    _plain_torch,
-    _selected,
-    _shorten,
-    _Tile,
-    _wide,
+    SlowTile,
+    in_float64,
+    offset_for,
+    plain_torch,
     read_tiles,
     refuse_capture,
+    selected_cells,
+    shorten,
 )
 from ._tensors import CPU, dense, float64_device
 
@@ -39,7 +40,7 @@ def _log_softmax(rows: Tensor, temperature: float = 1.0) -> Tensor:
     """A row of -inf stays one, and has no gradient. A row with NaN or +inf is NaN."""
     peak = rows.detach().max(1, keepdim=True)[0]
     empty = peak == -math.inf
-    centred = (rows - _finite(peak)).masked_fill(empty, 0)
+    centred = (rows - offset_for(peak)).masked_fill(empty, 0)
     return (centred / temperature).log_softmax(1).masked_fill(empty, -math.inf)
 
 
@@ -47,13 +48,13 @@ def _kind(side: Inputs) -> SlowJoint | SlowRows:
     return _JOINT if is_joint(side) else _ROWS
 
 
-def _sources(inputs: Inputs, tile: _Tile) -> list[Tensor | None]:
+def _sources(inputs: Inputs, tile: SlowTile) -> list[Tensor | None]:
     """For each input, the row that each cell reads. None if each reads all of it."""
     each = [(*_kind(side).sources(tile), None, None, None) for side in sides_of(inputs)]
     return [rows for side in each for rows in side[:SIDE_INPUTS]]
 
 
-def _logits(problem: Problem, parts: Inputs, tile: _Tile) -> list[list[Tensor]]:
+def _logits(problem: Problem, parts: Inputs, tile: SlowTile) -> list[list[Tensor]]:
     """For each side, the tokens' logits and then any durations'."""
     sides, split = [], problem.vocabulary
     for side, options in zip(sides_of(parts), side_options(problem.options)):
@@ -72,7 +73,7 @@ class SlowObjective(Passes):
         layout = problem.layout
         return layout.utterances, layout.frames, layout.band or layout.positions
 
-    def values(self, problem: Problem, sides: list[list[Tensor]], tile: _Tile) -> Tensor:
+    def values(self, problem: Problem, sides: list[list[Tensor]], tile: SlowTile) -> Tensor:
         """Each cell's row of results, from what `_logits` returns."""
         raise NotImplementedError
 
@@ -93,9 +94,9 @@ class SlowObjective(Passes):
             labels.copy_(dense(indices.labels).flatten())
         forward = PlanOnly(library, problem, indices._replace(labels=labels), plan)
         forward.add(None)
-        places = _selected(forward, "select_reachable", device)[1]
+        places = selected_cells(forward, REACHABLE, device)[1]
         result = torch.zeros(self.result_shape(problem), dtype=real, device=device)
-        with _plain_torch(device, with_autograd=False):
+        with plain_torch(device, with_autograd=False):
             tiles = read_tiles(problem, inputs, labels, places, lambda x: _sources(inputs, x))
             for _, tile, parts in tiles:
                 values = self.values(problem, _logits(problem, parts, tile), tile)
@@ -111,12 +112,12 @@ class SlowObjective(Passes):
         incoming: Tensor,
         needed: Sequence[bool],
     ) -> Sequence[Tensor | None]:
-        device, call = incoming.device, Pass(library, problem, (state[0].data_ptr(), *[0] * 5))
+        device, call = incoming.device, plan_call(library, problem, state[0])
         incoming = incoming.detach().reshape(problem.layout.rows(), incoming.shape[3:].numel())
-        places = _selected(call, "select_reachable", device)[1]
+        places = selected_cells(call, REACHABLE, device)[1]
         places = places[(incoming[places[:, 0].long()] != 0).any(1)]
         kinds = [_kind(side) for side in sides_of(inputs) for _ in side]
-        with _plain_torch(device, with_autograd=True):
+        with plain_torch(device, with_autograd=True):
             totals = {i: kinds[i].new_total(inputs[i]) for i, wanted in enumerate(needed) if wanted}
             tiles = read_tiles(problem, inputs, state[1], places, lambda x: _sources(inputs, x))
             for _, tile, parts in tiles:
@@ -138,9 +139,9 @@ class SlowArcs(SlowObjective):
     def result_shape(self, problem: Problem) -> tuple[int, ...]:
         return (*super().result_shape(problem), 3 + len(problem.options.durations or ()))
 
-    def values(self, problem: Problem, sides: list[list[Tensor]], tile: _Tile) -> Tensor:
+    def values(self, problem: Problem, sides: list[list[Tensor]], tile: SlowTile) -> Tensor:
         tokens, *durations = sides[0]
-        short = _shorten(problem, tokens, tile)
+        short = shorten(problem, tokens, tile)
         if problem.options.hat:
             choice = _log_softmax(torch.cat([short[:, :1], torch.zeros_like(short[:, :1])], 1))
             arcs = torch.cat([choice[:, :1], choice[:, 1:] + _log_softmax(short[:, 1:])], 1)
@@ -150,7 +151,7 @@ class SlowArcs(SlowObjective):
         label = torch.where(
             tile.label.to(arcs.device)[:, None] == problem.blanks()[0], blank, label
         )
-        return torch.cat([blank, label, rest, *[_log_softmax(_wide(x)) for x in durations]], 1)
+        return torch.cat([blank, label, rest, *[_log_softmax(in_float64(x)) for x in durations]], 1)
 
 
 def _divergence(log_q: Tensor, log_p: Tensor) -> Tensor:
@@ -161,7 +162,7 @@ def _divergence(log_q: Tensor, log_p: Tensor) -> Tensor:
 
 
 class SlowDivergence(SlowObjective):
-    def values(self, problem: Problem, sides: list[list[Tensor]], tile: _Tile) -> Tensor:
+    def values(self, problem: Problem, sides: list[list[Tensor]], tile: SlowTile) -> Tensor:
         options, terms = problem.options, []
         for pair in zip(*sides):
             # Whole rows are too large to move to another device for float64.

@@ -36,7 +36,7 @@ _CPU_ELEMENTS, _DEVICE_ELEMENTS = 2**21, 2**25
 _COPIES = 8  # of a tile, that torch and autograd may hold at once
 
 
-class _Tile(NamedTuple):
+class SlowTile(NamedTuple):
     """For each of some cells, on the inputs' device."""
 
     cell: Tensor
@@ -46,19 +46,19 @@ class _Tile(NamedTuple):
     label: Tensor  # its column, or -1
 
 
-_Sources = Callable[[_Tile], Sequence[Optional[Tensor]]]
+_Sources = Callable[[SlowTile], Sequence[Optional[Tensor]]]
 
 
-def _wide(tensor: Tensor) -> Tensor:
+def in_float64(tensor: Tensor) -> Tensor:
     return tensor.to(float64_device(tensor.device)).double()
 
 
-def _finite(peak: Tensor) -> Tensor:
+def offset_for(peak: Tensor) -> Tensor:
     """What to subtract from a row, so that one of -inf does not become NaN."""
     return peak.masked_fill(peak == -math.inf, 0)
 
 
-def _shorten(problem: Problem, tokens: Tensor, tile: _Tile) -> Tensor:
+def shorten(problem: Problem, tokens: Tensor, tile: SlowTile) -> Tensor:
     """The short rows of (cells, vocabulary) scores."""
     label, blanks = tile.label.to(tokens.device)[:, None], problem.blanks()
     blank, *big_blanks = (torch.full_like(label, column) for column in blanks)
@@ -67,18 +67,18 @@ def _shorten(problem: Problem, tokens: Tensor, tile: _Tile) -> Tensor:
     columns = torch.cat(
         [blank, label.masked_fill(unused[:, None], blanks[0]), blank, *big_blanks], 1
     )
-    short = _wide(tokens.gather(1, columns))
+    short = in_float64(tokens.gather(1, columns))
     short[:, _LABEL].masked_fill_(unused.to(short.device), -math.inf)
     if not problem.options.from_logits:
         return short
     others = tokens.scatter(1, columns[:, _LABEL:_REST], -math.inf)
     others.index_fill_(1, columns.new_tensor(blanks), -math.inf)
     peak = others.detach().max(1)[0]
-    total = _wide(others.sub_(_finite(peak)[:, None]).exp_().sum(1))
-    short[:, _REST] = _wide(peak)
+    total = in_float64(others.sub_(offset_for(peak)[:, None]).exp_().sum(1))
+    short[:, _REST] = in_float64(peak)
     # A softmax ignores an offset, and a large one would swallow the logarithm. HAT's has no blank.
     in_softmax = short[:, int(problem.options.hat) :]
-    in_softmax -= _finite(in_softmax.detach().max(1, keepdim=True)[0])
+    in_softmax -= offset_for(in_softmax.detach().max(1, keepdim=True)[0])
     short[:, _REST] += (total + (total == 0)).log()
     return short
 
@@ -120,10 +120,10 @@ def _on_host(short: Tensor) -> Tensor:
     return _host_buffer(short.shape, short.dtype, short.device).copy_(short.detach())
 
 
-def _selected(call: Pass, rule: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Some cells' indices, and on `device` a row of a _Tile's fields for each."""
+def selected_cells(call: Pass, rule: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Some cells' indices, and on `device` a row of a SlowTile's fields for each."""
     cells, count = _host_buffer([call.problem.layout.rows()], torch.int32, device), ctypes.c_int()
-    places = _host_buffer([len(cells), len(_Tile._fields)], torch.int32, device)
+    places = _host_buffer([len(cells), len(SlowTile._fields)], torch.int32, device)
     rule_address = ctypes.byref(ctypes.c_int(rule))
     call.run("locate", rule_address, cells.data_ptr(), places.data_ptr(), ctypes.byref(count))
     return cells[: count.value], places[: count.value].to(device)
@@ -142,7 +142,7 @@ def refuse_capture(device: torch.device) -> None:
 
 
 @contextlib.contextmanager
-def _plain_torch(device: torch.device, with_autograd: bool) -> Iterator[None]:
+def plain_torch(device: torch.device, with_autograd: bool) -> Iterator[None]:
     """Without autocast, and with autograd even inside a custom op, which has switched it off."""
     with contextlib.ExitStack() as stack:
         if hasattr(torch, "autocast"):
@@ -159,7 +159,7 @@ def _plain_torch(device: torch.device, with_autograd: bool) -> Iterator[None]:
 
 def read_tiles(
     problem: Problem, inputs: Inputs, labels: Tensor, places: Tensor, sources: _Sources
-) -> Iterator[tuple[slice, _Tile, list[Any]]]:
+) -> Iterator[tuple[slice, SlowTile, list[Any]]]:
     """Some of the cells at a time, with where they lie and what they read."""
     device, budget = inputs[0].device, problem.options.memory_budget
     columns = torch.cat([labels, labels.new_full((1,), -1)]).to(device)
@@ -169,10 +169,10 @@ def read_tiles(
     inputs = [x if x is None else readable(x.detach()) for x in inputs]
     real = real_dtype(problem.dtype)
     for first in range(0, len(places), step):
-        tile = _Tile(*places[first : first + step].long().t().contiguous())
+        tile = SlowTile(*places[first : first + step].long().t().contiguous())
         tile = tile._replace(label=columns[tile.label])
         parts = [
-            x if x is None else x.contiguous() if rows is None else _read_rows(x, rows)
+            x if x is None else x.contiguous() if rows is None else read_rows(x, rows)
             for x, rows in zip(inputs, sources(tile))
         ]
         parts = [x.to(real) if x is not None and x.is_floating_point() else x for x in parts]
@@ -184,11 +184,11 @@ class _ShortRows(Passes):
 
     state_count = 2
 
-    def sources(self, tile: _Tile) -> Sequence[Tensor | None]:
+    def sources(self, tile: SlowTile) -> Sequence[Tensor | None]:
         """For each input, the row that each cell reads. None if each reads all of it."""
         raise NotImplementedError
 
-    def short_rows(self, problem: Problem, parts: Inputs, tile: _Tile, limit: Any) -> Tensor:
+    def short_rows(self, problem: Problem, parts: Inputs, tile: SlowTile, limit: Any) -> Tensor:
         """From what the cells read. `limit` is for `_with_durations`."""
         raise NotImplementedError
 
@@ -211,8 +211,8 @@ class _ShortRows(Passes):
         indices = indices._replace(labels=_short_labels(problem, labels))
         forward = Forward(library, _short_problem(problem), indices, lattice)
         forward.add(None)
-        cells, places = _selected(forward, REACHABLE, device)
-        with _plain_torch(device, with_autograd=False):
+        cells, places = selected_cells(forward, REACHABLE, device)
+        with plain_torch(device, with_autograd=False):
             tiles = read_tiles(problem, inputs, labels, places, self.sources)
             pieces = [self.short_rows(problem, parts, tile, None) for _, tile, parts in tiles]
         short = _on_host(torch.cat(pieces)) if pieces else None
@@ -232,9 +232,9 @@ class _ShortRows(Passes):
         needed: Sequence[bool],
     ) -> Sequence[Tensor | None]:
         backward = Backward(library, _short_problem(problem), state[0], incoming.cpu().double())
-        cells, places = _selected(backward, OCCUPIED, incoming.device)
+        cells, places = selected_cells(backward, OCCUPIED, incoming.device)
         clamp = problem.options.clamp
-        with _plain_torch(incoming.device, with_autograd=True):
+        with plain_torch(incoming.device, with_autograd=True):
             totals = {i: self.new_total(inputs[i]) for i, wanted in enumerate(needed) if wanted}
             for some, tile, parts in read_tiles(problem, inputs, state[1], places, self.sources):
                 limit = clamp * incoming.detach().abs()[tile.utterance, None] if clamp else None
@@ -272,7 +272,7 @@ def add_rows(total: Tensor, rows: Tensor, values: Tensor) -> None:
         total.index_add_(0, rows, values)
 
 
-def _read_rows(tensor: Tensor, rows: Tensor) -> Tensor:
+def read_rows(tensor: Tensor, rows: Tensor) -> Tensor:
     """By their index among all its rows. A strided tensor is not copied whole."""
     if tensor.is_contiguous():
         return tensor.view(-1, tensor.shape[-1]).index_select(0, rows)
@@ -283,22 +283,24 @@ def _read_rows(tensor: Tensor, rows: Tensor) -> Tensor:
     return tensor[tuple(reversed(index))]
 
 
-def _with_durations(problem: Problem, rows: Tensor, apart: Any, tile: _Tile, limit: Any) -> Tensor:
+def _with_durations(
+    problem: Problem, rows: Tensor, apart: Any, tile: SlowTile, limit: Any
+) -> Tensor:
     """The short rows of whole rows of scores. `limit` bounds each row's gradient for the tokens."""
     tokens, durations = rows[:, : problem.vocabulary], rows[:, problem.vocabulary :]
     if limit is not None:
         tokens.register_hook(lambda gradient: torch.max(torch.min(gradient, limit), -limit))
-    short = _shorten(problem, tokens, tile)
+    short = shorten(problem, tokens, tile)
     if problem.options.durations is None:
         return short
-    return torch.cat([short, _wide(durations if apart is None else apart)], 1)
+    return torch.cat([short, in_float64(durations if apart is None else apart)], 1)
 
 
 class SlowRows(_ShortRows):
-    def sources(self, tile: _Tile) -> Sequence[Tensor | None]:
+    def sources(self, tile: SlowTile) -> Sequence[Tensor | None]:
         return tile.cell, tile.cell
 
-    def short_rows(self, problem: Problem, parts: Inputs, tile: _Tile, limit: Any) -> Tensor:
+    def short_rows(self, problem: Problem, parts: Inputs, tile: SlowTile, limit: Any) -> Tensor:
         return _with_durations(problem, parts[0], parts[1], tile, limit)
 
     # Each row has one cell, so nothing is summed, and half precision needs no float32 copy.
@@ -310,13 +312,13 @@ class SlowRows(_ShortRows):
 
 
 class SlowJoint(_ShortRows):
-    def sources(self, tile: _Tile) -> Sequence[Tensor | None]:
+    def sources(self, tile: SlowTile) -> Sequence[Tensor | None]:
         return tile.frame, tile.position, None, None, None
 
-    def short_rows(self, problem: Problem, parts: Inputs, tile: _Tile, limit: Any) -> Tensor:
+    def short_rows(self, problem: Problem, parts: Inputs, tile: SlowTile, limit: Any) -> Tensor:
         return _with_durations(problem, self.logits(problem, parts, tile), None, tile, limit)
 
-    def logits(self, problem: Problem, parts: Inputs, tile: _Tile) -> Tensor:
+    def logits(self, problem: Problem, parts: Inputs, tile: SlowTile) -> Tensor:
         (encoder, predictor, weight, bias, seed), options = parts, problem.options
         sums, split = encoder + predictor, options.tanh_from
         units = activate(options.activation, sums[:, :split])
@@ -330,13 +332,13 @@ class SlowJoint(_ShortRows):
 
 
 class SlowSums(_ShortRows):
-    def sources(self, tile: _Tile) -> Sequence[Tensor | None]:
+    def sources(self, tile: SlowTile) -> Sequence[Tensor | None]:
         return tile.frame, tile.position, None
 
-    def short_rows(self, problem: Problem, parts: Inputs, tile: _Tile, limit: Any) -> Tensor:
+    def short_rows(self, problem: Problem, parts: Inputs, tile: SlowTile, limit: Any) -> Tensor:
         """The mix of three log-softmaxes, as log-weights."""
-        am, lm = _wide(parts[0]), _wide(parts[1])
-        unigram = 0 if parts[2] is None else _wide(parts[2])
+        am, lm = in_float64(parts[0]), in_float64(parts[1])
+        unigram = 0 if parts[2] is None else in_float64(parts[2])
         options, mixed = problem.options, am.new_zeros((len(am), _BIG_BLANKS))
         terms: Any = (
             (sum_scale(options), am, lm),
@@ -345,7 +347,7 @@ class SlowSums(_ShortRows):
         )
         for scale, left, right in terms:
             if scale != 0:  # 0 times -inf would be NaN
-                short = _shorten(problem, left + right, tile)
+                short = shorten(problem, left + right, tile)
                 no_arcs = (short == -math.inf).all(1, keepdim=True)
                 mixed = mixed + scale * short.log_softmax(1).masked_fill(no_arcs, -math.inf)
         return mixed

@@ -88,14 +88,14 @@ struct RunningSide {
     maximum = to;
   }
 
-  WRNNT_INLINE void add(Real below, Real other_below, Real scale) {
+  WRNNT_INLINE void add(Real below, Real above_other, Real scale) {
     const Real term = scaled_exponential(below, scale);
     if (below == 0) {
       ties += 1;
     } else {
       rest += term;
     }
-    if (term != 0) excess += term * (below - other_below);
+    if (term != 0) excess += term * above_other;
   }
 
   WRNNT_INLINE void add(const RunningSide& part) {
@@ -143,8 +143,8 @@ struct ComparePass {
       for (int i = 0; i < kSize; ++i) {
         const Real p_below = widen(p_loaded[k].at[i]) - offset_for(p_maximum);
         const Real q_below = widen(q_loaded[k].at[i]) - offset_for(q_maximum);
-        p_part.add(p_below, q_below, scale);
-        q_part.add(q_below, p_below, scale);
+        p_part.add(p_below, p_below - q_below, scale);
+        q_part.add(q_below, -(p_below - q_below), scale);
       }
     }
     p.add(p_part);

@@ -426,6 +426,15 @@ def test_a_card_that_no_wheel_serves_gets_the_source_command(pretend):
     assert (words[0], words[-1]) == ("WARP_RNNT_BUILD=cuda", f"./warp_rnnt-{VERSION}.tar.gz")
 
 
+def test_the_source_command_names_a_target_that_only_rocm_reports(fake, pretend):
+    pretend("gfx1250-strict", hip="7.16.0")
+    fake.install("rocm70")
+    message = slow_path()
+    assert "has no code for gfx1250-strict" in message
+    assert "WARP_RNNT_BUILD=rocm PYTORCH_ROCM_ARCH=gfx1250-strict " in message
+    assert "official ROCm build" not in message
+
+
 def test_only_the_gpus_own_code_object_is_read(fake, pretend, reads):
     pretend("gfx90a:sramecc+:xnack-", "gfx1103", "gfx90c", hip="6.2.41133-dd7f95766")
     for name in ("rocm57", "rocm70", "cu121"):

@@ -18,9 +18,9 @@ from typing import TYPE_CHECKING, Sequence
 
 from .._version import DIST_VERSION
 from . import host, installed
-from .selection.choice import PTX_NOTE, choose, remedies
+from .selection.choice import PTX_NOTE, choose, remedies, source_build_variables
 from .selection.fields import SelectionError
-from .selection.machine import list_gpus
+from .selection.machine import Machine, list_gpus
 from .selection.rules import OVERRIDE, PTX, SOURCE, Matrix, Variant, rank, read_matrix
 from .selection.targets import is_jetson, platform_of
 
@@ -85,7 +85,7 @@ def _fix_by_pip(project: str) -> str:
     return f"run: {shell_line(command)}{'' if index else _ABOUT_FOLDER}"
 
 
-def _fix_by_building(platform: str) -> str:
+def _fix_by_building(machine: Machine) -> str:
     """The end of a sentence that tells the user to compile the sdist.
 
     It names the file and not the project, since the build needs an index for setuptools.
@@ -93,7 +93,8 @@ def _fix_by_building(platform: str) -> str:
     sdist, index = f"warp_rnnt-{DIST_VERSION}.tar.gz", installed.matrix_or_empty().index
     source = project_page(index, "warp-rnnt") if index else "where your warp-rnnt wheels are"
     line = shell_line([*installer(), *_REPLACE, f"./{sdist}"])
-    return f"copy {sdist} from {source} and run: WARP_RNNT_BUILD={platform} {line}"
+    variables = source_build_variables(machine, platform_of(machine.gpus[0]) or "")
+    return f"copy {sdist} from {source} and run: {variables} {line}"
 
 
 def repair_package() -> str:
@@ -211,7 +212,7 @@ def _fix(search: Search) -> str:
     if host.JIT_FAILED in statuses:
         lines.append("A container needs the driver's PTX compiler, libnvidia-ptxjitcompiler.")
     if machine.os == "linux":
-        build = _fix_by_building(platform_of(machine.gpus[0]) or "")
+        build = _fix_by_building(machine)
         lines.append(f"{'Or, to' if lines else 'To'} build from source, {build}")
     return "\n".join(lines) or "No wheel has code for this GPU. The loss is still correct."
 

@@ -15,6 +15,8 @@ from cases import OURS, RELEASE
 from torch import Tensor
 
 OLD, FLASH, TRITON = "warp-rnnt-0.7.0", "flash-rnnt", "triton-kernel-fused"
+TURBO, TDT_LOSS = "turbo-transducer", "tdt-loss"
+_TURBO_PACKAGE = "nemo.collections.asr.parts.turbo_transducer"
 MODULES = {
     OURS: "warp_rnnt",
     RELEASE: "warp_rnnt",
@@ -26,10 +28,12 @@ MODULES = {
     "transformers": "transformers.loss.loss_tdt",
     FLASH: "nemo.collections.asr.losses.flash_rnnt",
     TRITON: "kernels.sm120.rnnt_joint",
+    TURBO: f"{_TURBO_PACKAGE}.rnnt_joint_fused_vocab_triton",
+    TDT_LOSS: "tdt_loss",
 }
 PEERS = [library for library in MODULES if library not in (OURS, RELEASE)]
 # These compile a kernel when it is first called.
-COMPILING = ("warprnnt-numba", "nemo", FLASH, TRITON)
+COMPILING = ("warprnnt-numba", "nemo", FLASH, TRITON, TURBO)
 
 # (scores, labels, frames_lengths, labels_lengths, blank=) -> (N,) costs
 Loss = Callable[..., Any]
@@ -122,17 +126,19 @@ def nemo(logits: Tensor, *integers: Tensor, **options: Any) -> Any:
     return loss(reduction="none", **options)(logits.float(), *(x.long() for x in integers))
 
 
-def transformers(
-    logits: Tensor, *integers: Tensor, blank: int, durations: list[int], sigma: float
-) -> Any:
+def sliced_tdt(library: str, logits: Tensor, *integers: Tensor, blank: int, **options: Any) -> Any:
+    """Transformers' TDT loss, or the kernel that replaces it, on two slices of the logits."""
     pair = logits[..., : blank + 1], logits[..., blank + 1 :]
-    loss = imported(MODULES["transformers"]).tdt_loss
-    return loss(
-        *pair, *(x.long() for x in integers), blank, durations, sigma=sigma, reduction="none"
-    )
+    return imported(MODULES[library]).tdt_loss(*pair, *integers, blank, reduction="none", **options)
 
 
 # Fused joints take the arguments of joint_rnnt_loss.
+
+
+def hidden_units(encoder: Tensor, predictor: Tensor, activation: str, dropout: float) -> Tensor:
+    """All (N, T, U+1, H) of them, with the activation in place, as in NeMo."""
+    hidden = getattr(torch, f"{activation}_")(encoder[:, :, None] + predictor[:, None])
+    return torch.nn.functional.dropout(hidden, dropout)
 
 
 def ours_fused(*tensors: Tensor, **options: Any) -> Any:
@@ -158,6 +164,28 @@ def flash(*tensors: Tensor, blank: int, activation: str, dropout: float) -> Any:
     )
     loss = imported(MODULES[FLASH]).FlashRNNTLoss(blank)
     return loss(joint, encoder, predictor, *(x.long() for x in integers))
+
+
+def turbo(*tensors: Tensor, blank: int, activation: str, dropout: float) -> Any:
+    """Its `fused_vocab` joint, which stores the hidden units but not the logits."""
+    encoder, predictor, weight, bias, labels, frames, counts = tensors
+    hidden = hidden_units(encoder, predictor, activation, dropout)
+    joint = imported(MODULES[TURBO]).rnnt_joint_fused_vocab_triton
+    arcs = joint(hidden, labels, counts, frames, weight, bias, blank)
+    loss = imported(f"{_TURBO_PACKAGE}.rnnt_loss_triton").rnnt_loss_from_logprobs_triton
+    return loss(*arcs, frames, counts)
+
+
+def turbo_kl(
+    target: Tensor, *tensors: Tensor, blank: int, activation: str, dropout: float, symmetric: bool
+) -> Any:
+    """The (N, T, U+1) KL to a second encoder's states, `target`, which share all the rest."""
+    encoder, predictor, weight, bias, *integers = tensors
+    predictor, labels, frames, counts = (torch.cat([x, x]) for x in (predictor, *integers))
+    hidden = hidden_units(torch.cat([target, encoder]), predictor, activation, dropout)
+    name = "rnnt_joint_fused_vocab_consistency_triton"
+    joint = getattr(imported(f"{_TURBO_PACKAGE}.{name}"), name)
+    return joint(hidden, labels, counts, frames, weight, bias, blank, symmetric).consistency_kl
 
 
 def triton(*tensors: Tensor, blank: int, activation: str, **options: Any) -> Any:

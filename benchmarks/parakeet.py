@@ -1,18 +1,22 @@
-"""One training step of Transformers' ParakeetForTDT, with its own loss and with ours.
+"""One training step of Transformers' ParakeetForTDT, with its own loss, `tdt-loss` and ours.
 
 The model has its default size and random weights. A step is forward, backward and AdamW, under
 bfloat16 autocast. Time is the median of a few steps after the first, and memory is the peak of all
-that torch holds on the GPU. The exit status is 1 if the losses differ.
+that torch holds on the GPU. The kernel `tdt-loss` is used if `import tdt_loss` works. The exit
+status is 1 if the losses differ.
 """
 
 from __future__ import annotations
 
 import argparse
+import copy
+import importlib
 import math
 import statistics
 import sys
 import time
 import warnings
+from functools import partial
 from typing import Any, Callable, Dict, NamedTuple
 
 import torch
@@ -23,10 +27,11 @@ import warp_rnnt
 import warp_rnnt.compat.transformers
 
 Batch = Dict[str, Tensor]
-Loss = Callable[[Any, Batch], Any]
+Loss = Callable[[Batch], Any]
 
 # The logits are rounded to bfloat16, and the fused joint may round them differently.
 SAME_LOSS = 1e-3
+KERNEL, BY_HAND, FUSED = "`tdt-loss`", "fused by hand", "after `fuse(model)`"
 
 
 def make_model(tiny: bool, device: torch.device) -> Any:
@@ -53,6 +58,22 @@ def make_batch(model: Any, utterances: int, frames: int, labels: int) -> Batch:
 
 def model_loss(model: Any, batch: Batch) -> Any:
     return model(**batch).loss
+
+
+def with_kernel(model: Any, batch: Batch) -> Any:
+    """The stock forward pass with `tdt-loss` in the place of Transformers' loss."""
+    config, labels = model.config, batch["labels"]
+    audio = model.get_audio_features(batch["input_features"], batch["attention_mask"])
+    logits = model(encoder_outputs=audio, decoder_input_ids=batch["decoder_input_ids"]).logits
+    return importlib.import_module("tdt_loss").tdt_loss(
+        logits[..., : config.vocab_size],
+        logits[..., config.vocab_size :],
+        labels,
+        audio.attention_mask.sum(-1),
+        (labels != config.pad_token_id).sum(-1),
+        config.blank_token_id,
+        config.durations,
+    )
 
 
 def by_hand(model: Any, batch: Batch) -> Any:
@@ -88,7 +109,7 @@ def run_step(loss: Loss, model: Any, batch: Batch, optimizer: torch.optim.Optimi
     torch.manual_seed(0)
     start = time.perf_counter()
     with torch.autocast(model.device.type, dtype=torch.bfloat16, enabled=on_gpu):
-        result = loss(model, batch)
+        result = loss(batch)
     result.backward()
     optimizer.step()
     optimizer.zero_grad()
@@ -124,12 +145,22 @@ def main() -> int:
     model = make_model(tiny, torch.device("cpu" if tiny else "cuda"))
     shape = (2, 8, 3) if tiny else (16, 200, 60)
     batch = make_batch(model, *shape)
-    rows = measure({"Transformers' own": model_loss}, model, batch, 3) if arguments.own else {}
+    stock = partial(model_loss, model)
+    rows = measure({"Transformers' own": stock}, model, batch, 3) if arguments.own else {}
+    losses: dict[str, Loss] = {KERNEL: partial(with_kernel, model)}
+    try:
+        measure(losses, model, batch, 0)
+    except Exception as error:
+        print(f"{KERNEL} is left out: {type(error).__name__}: {error}")
+        model.zero_grad()
+        losses.clear()
     warp_rnnt.compat.transformers.patch()
-    rows.update(measure({"after `patch()`": model_loss}, model, batch, 5))
     warnings.filterwarnings("error", "warp_rnnt.fuse")
-    fused: dict[str, Loss] = {"fused by hand": by_hand, "after `fuse(model)`": model_loss}
-    rows.update(measure(fused, warp_rnnt.fuse(model), batch, 3 if tiny else 25))
+    # It shares the weights, so that fused and stock steps can take turns.
+    fused = warp_rnnt.fuse(copy.deepcopy(model, {id(x): x for x in model.parameters()}))
+    losses["after `patch()`"], losses[BY_HAND] = stock, partial(by_hand, fused)
+    losses[FUSED] = partial(model_loss, fused)
+    rows.update(measure(losses, model, batch, 3 if tiny else 15))
 
     print(
         f"{'CPU' if tiny else torch.cuda.get_device_name()}, torch {torch.__version__}, "
@@ -140,11 +171,13 @@ def main() -> int:
     print("| Loss | Step, ms | Peak memory, MiB | Value |\n|---|---|---|---|")
     for name, step in rows.items():
         print(f"| {name} | {step.milliseconds:,.1f} | {step.peak:,.0f} | {step.value:.4f} |")
-    least, ours = (rows[name] for name in fused)
-    print(
-        f"\n`fuse` takes {ours.milliseconds / least.milliseconds:.3f} times the time and "
-        f"{ours.peak / least.peak:.3f} times the memory of the step that is fused by hand."
-    )
+    print()
+    for name in filter(rows.__contains__, (KERNEL, BY_HAND)):
+        ours, other = rows[FUSED], rows[name]
+        print(
+            f"Over the row {name}, `fuse` takes {ours.milliseconds / other.milliseconds:.3f} "
+            f"times the time and {ours.peak / other.peak:.3f} times the memory."
+        )
     expected, *values = (step.value for step in rows.values())
     return int(not all(abs(value - expected) <= SAME_LOSS * expected for value in values))
 

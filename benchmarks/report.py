@@ -27,7 +27,12 @@ def summarise(case: Case, results: dict[str, Row], bandwidth: float, earlier: li
     for baseline in earlier:
         if baseline["name"] == case.baseline and figures and baseline["figures"]:
             figures["gain"] = figures["scores per ms"] / baseline["figures"]["scores per ms"]
-    known = {**figures, **times}
+    memory = {
+        f"{name} MiB": result["extra bytes"] / 2**20
+        for name, result in results.items()
+        if result.get("extra bytes")
+    }
+    known = {**figures, **times, **memory}
     targets = [_judge(t, known) for t in case.targets if times.get(OURS, math.inf) > t.above_ms]
     return {**row, "results": results, "figures": figures, "targets": targets}
 

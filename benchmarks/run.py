@@ -98,7 +98,7 @@ def with_release(case: Case) -> Case:
 
 
 class Session:
-    """The processes of one run. Once all have loaded and compiled, only one works at a time."""
+    """The processes of one run. Once all have loaded, only one works at a time."""
 
     def __init__(self, arguments: argparse.Namespace, workloads: Workloads) -> None:
         self.arguments, self.workloads = arguments, workloads
@@ -113,9 +113,7 @@ class Session:
         for name in dict.fromkeys((OURS, RELEASE, *arguments.peers)):
             if any(entrant.library == name for _, entrant in pairs):
                 self.workers[name] = Worker(name, folders, arguments.device)
-        # Those that compile go first, so that they do it while the rest still load.
-        compiling = [name for name in self.workers if name in libraries.COMPILING]
-        for name in dict.fromkeys([*compiling, *self.workers]):
+        for name in list(self.workers):
             try:
                 states[name] = self.workers[name].version()
             except Failure as failure:
@@ -124,11 +122,11 @@ class Session:
                     raise SystemExit(f"{where}: {failure.detail}") from None
                 states[name] = f"not present ({failure.detail})"
                 del self.workers[name]
-            if name in compiling and name in self.workers:
-                self.workers[name].send(Bench.compile, [p for p in pairs if p[1].library == name])
-        for name in self.workers.keys() & compiling:
+        # One at a time, since a peer times its kernels to choose among them.
+        for name in filter(self.workers.__contains__, libraries.COMPILING):
             try:
-                self.workers[name].receive(4 * arguments.limit)
+                self.workers[name].send(Bench.compile, [p for p in pairs if p[1].library == name])
+                self.workers[name].receive(10 * arguments.limit)
             except Failure as failure:
                 print(f"{name} failed to compile: {failure.detail}", file=sys.stderr)
         return dict(sorted(states.items(), key=lambda item: list(libraries.MODULES).index(item[0])))

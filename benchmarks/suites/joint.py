@@ -27,13 +27,13 @@ from cases import (
     relative_error,
 )
 from lattices import windows_around
-from libraries import FLASH, OLD, TRITON, Loss
+from libraries import FLASH, OLD, TDT_LOSS, TRITON, TURBO, Loss
 from torch import Tensor
 from torch.nn import functional
 from workloads import Workloads
 
 from suites.loss import faster
-from suites.tdt import DURATIONS, tdt
+from suites.tdt import DURATIONS, SLICED_KERNEL, tdt
 
 SUB_BATCH = 4  # `fused_batch_size` in NeMo's Conformer recipes, whose batches have 16 utterances
 # Over the release, for a fresh layer in a batch large enough that bounds are tried.
@@ -150,9 +150,8 @@ def _prepare(joint: Loss, case: JointCase, inputs: Inputs) -> Step:
 
 def _plain(loss: Loss, *tensors: Tensor, activation: str, dropout: float, **options: Any) -> Any:
     encoder, predictor, weight, bias, *integers = tensors
-    hidden = getattr(torch, activation)(encoder[:, :, None] + predictor[:, None])
-    logits = functional.linear(functional.dropout(hidden, dropout), weight, bias)
-    return loss(logits, *integers, **options)
+    hidden = libraries.hidden_units(encoder, predictor, activation, dropout)
+    return loss(functional.linear(hidden, weight, bias), *integers, **options)
 
 
 def _sub_batches(loss: Loss, *tensors: Tensor, **options: Any) -> Any:
@@ -220,8 +219,13 @@ SUB_BATCHES = (
     _entrant("NeMo's sub-batches", "nemo", _sub_batches, libraries.nemo),
     _entrant("sub-batches + our loss", OURS, _sub_batches, _our_loss),
 )
-TDT_PEERS = (_entrant(TRITON, TRITON, libraries.triton),)
-FUSED_PEERS = (_entrant("Flash RNN-T", FLASH, libraries.flash), *TDT_PEERS)
+_TRITON = _entrant(TRITON, TRITON, libraries.triton)
+TDT_PEERS = _entrant("plain + tdt-loss", TDT_LOSS, _plain, SLICED_KERNEL), _TRITON
+FUSED_PEERS = (
+    _entrant("Flash RNN-T", FLASH, libraries.flash),
+    _entrant("Turbo Transducer", TURBO, libraries.turbo),
+    _TRITON,
+)
 # The last holds any of these batches in one tile.
 BUDGETS = tuple(
     _entrant(f"{size} GiB", OURS, libraries.ours_fused, memory_budget=size << 30) for size in (1, 8)

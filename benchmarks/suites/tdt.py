@@ -6,10 +6,12 @@ As in NeMo, the blank is the last token, and the big blanks come just before it.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import libraries
 from cases import ACCURATE, OURS, Case, Draw, Target
+from libraries import TDT_LOSS
 from reference import Batch
 from torch import Tensor
 from workloads import Workloads
@@ -53,21 +55,23 @@ def _plain(*tensors: Tensor, blank: int, **ignored: Any) -> Any:
 
 
 TDT, MULTIBLANK = entrant(OURS, OURS, tdt), entrant(OURS, OURS, _multiblank)
+SLICED_KERNEL = partial(libraries.sliced_tdt, TDT_LOSS)
 
 
 def cases(workloads: Workloads, device: str) -> list[Case]:
     others = yardstick("RNN-T", _plain), entrant("NeMo", "nemo", libraries.nemo)
+    kernel = entrant(TDT_LOSS, TDT_LOSS, SLICED_KERNEL)
     # Transformers' loop takes over a second, whatever the vocabulary.
     once = (
         entrant("as a pair", OURS, tdt, pair=True),
-        entrant("Transformers", "transformers", libraries.transformers),
+        entrant("Transformers", "transformers", partial(libraries.sliced_tdt, "transformers")),
     )
     batches = {"libri": workloads.libri(16, 1025), **workloads.parakeet}
     rows: list[Case] = []
     for name, batch in batches.items():
         shared = Target("gradients of memory", at_most=1.05), *ACCURATE
         targets = Target("ours / RNN-T", at_most=1.2), *shared
-        entrants = TDT, *others, *(once if name == "V=1025" else ())
+        entrants = TDT, *others, kernel, *(once if name == "V=1025" else ())
         rows.append(JumpCase(f"tdt/{name}", batch, entrants, targets))
         if name != "libri":
             entrants = MULTIBLANK, *others

@@ -154,6 +154,13 @@ def test_a_row_that_is_slower_than_the_release_is_named(tmp_path, seconds, named
     assert all(row["kernels"]["aten::sum"]["launches"] >= 1 for row in rows.values())
 
 
+def test_a_parakeet_step_is_timed_beside_a_kernel_with_the_same_loss(tmp_path):
+    pytest.importorskip("transformers.loss.loss_tdt")
+    (tmp_path / "tdt_loss.py").write_text("from transformers.loss.loss_tdt import tdt_loss")
+    text = python(ROOT / "benchmarks/parakeet.py", "--tiny", path=tmp_path)
+    assert "| `tdt-loss` |" in text and "Over the row `tdt-loss`, `fuse` takes" in text
+
+
 def test_changing_batches_never_repeat_a_shape_and_ask_for_equal_work():
     program = """
         import json, workloads

@@ -49,9 +49,9 @@ int parallel_for(Cpu cpu, Offset count, Offset cost, Body body) {
   return work.cancelled() ? WRNNT_CANCELLED : WRNNT_OK;
 }
 
-// The team of lattice/job.h, and the group of lattice/jumps.h.
+// The team of lattice/job.h.
 struct OneThread {
-  static constexpr int kSize = 1, size = 1, lane = 0;
+  static constexpr int kSize = 1, lane = 0;
 
   template <typename T>
   T sum(T value) const {
@@ -64,10 +64,6 @@ struct OneThread {
   T maximum(T value) const {
     return value;
   }
-
-  void barrier() const {}
-  void send_for(const void*) const {}
-  bool any(bool vote) const { return vote; }
 };
 
 template <typename Job>

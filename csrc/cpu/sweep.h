@@ -18,8 +18,8 @@ struct Step : Columns {
 
 // Returns the weight of all paths.
 template <bool kBest, typename Real>
-Weight<Real> find_alpha(const Lattice lattice, const Arcs<Real>* arcs, Weight<Real>* alpha,
-                        bool& overflow) {
+Weight<Real> find_alpha(const Lattice lattice, const Arcs<Real>* arcs, Weight<Real>* alpha) {
+  bool overflow = false;
   const auto arriving = [&](const Step& from, int column) {
     const int left = column == 0 && lattice.order == kRing ? lattice.width - 1 : column - 1;
     Weight<Real> blank = absent<Real>(), label = absent<Real>();
@@ -41,7 +41,8 @@ Weight<Real> find_alpha(const Lattice lattice, const Arcs<Real>* arcs, Weight<Re
     }
     from = to;
   }
-  return arriving(from, lattice.end_column);
+  const Weight<Real> paths = arriving(from, lattice.end_column);
+  return overflow ? overflowed<Real>() : paths;
 }
 
 // Returns whether any weight overflowed.
@@ -72,40 +73,79 @@ bool find_beta(const Lattice lattice, const Arcs<Real>* arcs, WeightPair<Real>* 
   return overflow;
 }
 
-// Calls visit(SweepItem) for each direction of each utterance.
-template <typename Visit>
-int for_each_direction(Cpu cpu, const Plan& plan, Visit visit) {
-  const Offset utterances = plan.layout.utterances;
-  const Offset cost = 4LL * (1 + plan.jump_count) * plan.slots / utterances;
-  return run(cpu, utterances * sweep_directions(plan), cost,
-             [&](Offset item, OneThread) { visit(sweep_item(plan, unsigned(item))); });
+template <typename Real>
+constexpr int kJumpRun = 20 / sizeof(Real);  // jumps whose loads overlap
+
+// Each cell leaves what its column's labels bring in the alpha of the cell above it.
+template <bool kBest, typename Real>
+Weight<Real> find_jump_alpha(const Batch<Real>& batch, const Lattice lattice) {
+  const bool has_instant = batch.jumps[0].duration == 0;
+  bool overflow = false;
+  for (int step = 0; step < steps(lattice); ++step) {
+    const Columns columns = columns_at(lattice, step);
+    for (int u = columns.first, row = step % lattice.rows; u < columns.end; ++u) {
+      const JumpCell cell = {lattice, step - u, u, row};
+      const int slot = cell.own_slot();
+      const Weight<Real> by_label = u > 0       ? batch.alpha[slot]
+                                    : step == 0 ? unit<Real>()
+                                                : absent<Real>();
+      const Weight<Real> instant = times(batch.arcs[slot].label, jump_weight(batch, 0, slot));
+      Arcs<Real> landed = no_arcs<Real>();
+      add_landing<kBest, kJumpRun<Real>>(batch, cell, cell.frame, 0, landed);
+      if (!label_may_take(batch, 1)) landed.label = absent<Real>();
+      const Weight<Real> alpha = total<kBest>(paired(landed.blank, by_label));
+      const Weight<Real> above =
+          total<kBest>(paired(landed.label, has_instant ? times(alpha, instant) : absent<Real>()));
+      batch.alpha[slot] = alpha;
+      if (cell.has_label()) batch.alpha[cell.slot(0, 1)] = above;
+      overflow |= alpha.exponent == kRange || above.exponent == kRange;
+    }
+  }
+  return overflow ? overflowed<Real>() : all_jump_paths<kBest>(batch, lattice);
 }
 
 template <bool kBest, typename Real>
-int sweep(Cpu cpu, const Batch<Real>& batch, Real* costs) {
-  return for_each_direction(cpu, batch, [&](SweepItem item) {
-    Utterance& utterance = batch.utterances[item.utterance];
-    bool failed = utterance.invalid;
-    if (item.backward) {
-      if (utterance.search.is_proven) return;
-      utterance.beta_overflow =
-          !failed && find_beta<kBest>(utterance.lattice, batch.arcs, batch.beta);
-      return;
+bool find_jump_beta(const Batch<Real>& batch, const Lattice lattice) {
+  int peak = 0;
+  for (int step = steps(lattice) - 1; step >= 0; --step) {
+    const Columns columns = columns_at(lattice, step);
+    for (int u = columns.first, row = step % lattice.rows; u < columns.end; ++u) {
+      const JumpCell cell = {lattice, step - u, u, row};
+      Arcs<Real> beyond = no_arcs<Real>();
+      add_onward<kBest, kJumpRun<Real>>(batch, cell, 0, beyond);
+      store_beta<kBest>(batch, cell.own_slot(), batch.arcs[cell.own_slot()], beyond, peak);
     }
-    if (!utterance.search.is_proven) {
-      const Weight<Real> paths =
-          failed ? absent<Real>()
-                 : find_alpha<kBest>(utterance.lattice, batch.arcs, batch.alpha, failed);
-      record_total(batch, item.utterance, paths, failed);
-    }
-    write_cost(batch, item.utterance, costs);
+  }
+  return peak >= kRange;
+}
+
+// Calls find_alpha(lattice) or find_beta(lattice) for each direction of each utterance.
+template <typename Real, typename Alpha, typename Beta>
+int sweep_each(Cpu cpu, const Plan& plan, Real* costs, Alpha find_alpha, Beta find_beta) {
+  const Offset utterances = plan.layout.utterances;
+  const Offset cost = 4LL * (1 + plan.jump_count) * plan.slots / utterances;
+  return run(cpu, utterances * sweep_directions(plan), cost, [&](Offset index, OneThread) {
+    const SweepItem item = sweep_item(plan, unsigned(index));
+    const Lattice lattice = plan.utterances[item.utterance].lattice;
+    sweep_one_way(
+        plan, item, costs, true, [&] { return find_alpha(lattice); },
+        [&] { return find_beta(lattice); });
   });
 }
 
 template <bool kBest, typename Real>
+int sweep(Cpu cpu, const Batch<Real>& batch, Real* costs) {
+  return sweep_each(
+      cpu, batch, costs,
+      [&](Lattice lattice) { return find_alpha<kBest>(lattice, batch.arcs, batch.alpha); },
+      [&](Lattice lattice) { return find_beta<kBest>(lattice, batch.arcs, batch.beta); });
+}
+
+template <bool kBest, typename Real>
 int sweep_jumps(Cpu cpu, const Batch<Real>& batch, Real* costs) {
-  return for_each_direction(
-      cpu, batch, [&](SweepItem item) { sweep_jumps<kBest>(batch, item, costs, OneThread()); });
+  return sweep_each(
+      cpu, batch, costs, [&](Lattice lattice) { return find_jump_alpha<kBest>(batch, lattice); },
+      [&](Lattice lattice) { return find_jump_beta<kBest>(batch, lattice); });
 }
 
 }  // namespace wrnnt

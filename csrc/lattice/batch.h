@@ -129,9 +129,9 @@ WRNNT_INLINE bool gradient_is_nan(const Utterance& utterance) {
 
 // Records the weight of all of an utterance's paths.
 template <typename Real>
-WRNNT_INLINE void record_total(const Plan& plan, int n, Weight<Real> paths, bool failed) {
+WRNNT_INLINE void record_total(const Plan& plan, int n, Weight<Real> paths) {
   Utterance& utterance = plan.utterances[n];
-  if (failed) {
+  if (paths.exponent == kRange) {
     utterance.total = {not_a_number<double>(), not_a_number<double>(), 0, 0};
     return;
   }
@@ -149,13 +149,26 @@ WRNNT_INLINE void record_total(const Plan& plan, int n, Weight<Real> paths, bool
                      float(plan.options.negligible * misfit / utterance.lattice.width)};
 }
 
-// After record_total. `costs` is null in a sweep that only serves to choose cells.
-template <typename Real>
-WRNNT_INLINE void write_cost(const Plan& plan, int n, Real* costs) {
-  if (!costs) return;
-  const Utterance& utterance = plan.utterances[n];
+// What every sweep does around its recurrence. find_alpha() returns the weight of all paths, and
+// find_beta() whether a weight overflowed. Of the threads that share the item, one `writes`.
+// `costs` is null in a sweep that only serves to choose cells.
+template <typename Real, typename Alpha, typename Beta>
+WRNNT_INLINE void sweep_one_way(const Plan& plan, SweepItem item, Real* costs, bool writes,
+                                Alpha find_alpha, Beta find_beta) {
+  Utterance& utterance = plan.utterances[item.utterance];
+  if (item.backward) {
+    if (utterance.invalid || utterance.search.is_proven) return;
+    const bool overflow = find_beta();
+    if (writes) utterance.beta_overflow = overflow;
+    return;
+  }
+  if (!utterance.search.is_proven) {
+    const Weight<Real> paths = utterance.invalid ? overflowed<Real>() : find_alpha();
+    if (writes) record_total(plan, item.utterance, paths);
+  }
+  if (!writes || !costs) return;
   const Real cost = Real(utterance.total.cost);
-  costs[n] = plan.options.average_frames ? cost / Real(utterance.frames) : cost;
+  costs[item.utterance] = plan.options.average_frames ? cost / Real(utterance.frames) : cost;
 }
 
 template <typename Real>

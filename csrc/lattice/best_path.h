@@ -45,8 +45,8 @@ struct TraceBestPath {
     const int count = batch.jump_count;
     for (int t = 0, u = 0; u < utterance.labels;) {
       const JumpCell cell = jump_cell(utterance.lattice, t, u);
-      const Arcs<Real> arcs = batch.arcs[cell.slot()];
-      const Weight<Real> beta = batch.beta_totals[cell.slot()];
+      const Arcs<Real> arcs = batch.arcs[cell.own_slot()];
+      const Weight<Real> beta = batch.beta_totals[cell.own_slot()];
       int rank = 2 * count;
       for (int jump = team.lane; jump < count; jump += Team::kSize) {
         const WeightPair<Real> terms = beta_terms(arcs, onward(batch, cell, jump));

@@ -86,8 +86,8 @@ struct JumpGradient {
 
     const Utterance& utterance = batch.utterances[cell.utterance];
     const JumpCell here = jump_cell(utterance.lattice, cell.frame, cell.position);
-    const Weight<Real> alpha = batch.alpha[here.slot()];
-    const Arcs<Real> arcs = batch.arcs[here.slot()];
+    const Weight<Real> alpha = batch.alpha[here.own_slot()];
+    const Arcs<Real> arcs = batch.arcs[here.own_slot()];
     // FastEmit scales a label's pull on the tokens, which include multi-blank's blanks.
     Occupancy<Real> all = score_occupancy(batch, cell);
     if (!tdt) all.label *= fastemit_scale<Real>(batch);
@@ -105,7 +105,7 @@ struct JumpGradient {
         own += label_occupancy;
         label_occupancy = 0;
       }
-      const Weight<Real> weight = jump_weight(batch, jump, here.slot());
+      const Weight<Real> weight = jump_weight(batch, jump, here.own_slot());
       const Real p = from_logits(batch) ? weight.mantissa * power_of_two<Real>(weight.exponent) : 0;
       if (p > Real(0.75)) {
         likely = jump;

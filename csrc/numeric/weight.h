@@ -33,6 +33,11 @@ WRNNT_INLINE Weight<Real> absent() {
 }
 
 template <typename Real>
+WRNNT_INLINE Weight<Real> overflowed() {
+  return {1, kRange};
+}
+
+template <typename Real>
 WRNNT_INLINE Weight<Real> unit() {
   return {1, 0};
 }

@@ -1,5 +1,10 @@
-// Stage 2 with jumps. A block owns one utterance in one direction, and its threads share the cells
-// of each diagonal. lattice/jumps.h has the work itself.
+// Stage 2 with jumps: the recurrence of lattice/jumps.h.
+//
+// A block owns one utterance in one direction, and a thread one column, a frame behind the thread
+// before it. Each step, it takes one weight from that thread through shared memory. The time of a
+// step is its latency, so what the short jumps need stays in registers, and each cell's weights are
+// fetched several steps ahead. Longer jumps read the lattice in memory. A lattice wider than the
+// block is swept in strips, each starting from what the one before it stored.
 #pragma once
 
 #include "gpu/kernels/arguments.h"
@@ -7,25 +12,187 @@
 
 namespace wrnnt {
 
-// A step waits for memory once only if all its loads are in flight together, which takes registers.
+// Without this, the compiler saves registers by not fetching ahead.
 template <typename Real, bool kBest>
 struct LeastBlocks<JumpSweepKernel<Real, kBest>> {
   enum { kCount = 1 };
 };
 
-struct Block {
-  int lane;
-  int size;
+constexpr int kShortJump = 4;  // frames: the longest that TDT models usually have
 
-  WRNNT_INLINE void barrier() const { __syncthreads(); }
-  WRNNT_INLINE void send_for(const void* address) const { prefetch(address); }
-  WRNNT_INLINE bool any(bool vote) const { return __syncthreads_or(vote); }
+template <typename Real, bool kForward, bool kBest>
+struct JumpSweep {
+  enum { kAhead = sizeof(Real) == 4 ? kShortJump : 1 };
+  using Handed = Weight<Real>[2][kMaxSweepThreads + 1];  // for odd and even steps
+
+  // What a step reads from memory.
+  struct Fetched {
+    Arcs<Real> arcs;
+    Weight<Real> jumps[kShortJump + 1];  // by duration
+  };
+
+  const Batch<Real>& batch;
+  const Lattice lattice;
+  int short_jumps[kShortJump + 1];  // the jump of each duration, or -1
+  int first_long_jump;
+  // Element d - 1 is for d frames later. Going forward, it has the paths so far that land there by
+  // a blank and by a label. Going backward, it has beta there, in this column and in the next.
+  Arcs<Real> later[kShortJump];
+
+  WRNNT_INLINE JumpSweep(const Batch<Real>& batch, const Lattice& lattice)
+      : batch(batch), lattice(lattice), first_long_jump(0) {
+#pragma unroll
+    for (int d = 0; d <= kShortJump; ++d) {
+      const bool exists =
+          first_long_jump < batch.jump_count && batch.jumps[first_long_jump].duration == d;
+      short_jumps[d] = exists ? first_long_jump++ : -1;
+    }
+  }
+
+  WRNNT_INLINE void advance(JumpCell& cell) const {
+    cell.frame += kForward ? 1 : -1;
+    cell.row = kForward ? (cell.row + 1 < lattice.rows ? cell.row + 1 : 0)
+                        : (cell.row > 0 ? cell.row : lattice.rows) - 1;
+  }
+
+  WRNNT_INLINE bool is_live(const JumpCell& cell) const {
+    return within(cell.frame, lattice.rows) && within(cell.position, lattice.width);
+  }
+
+  WRNNT_INLINE void fetch(const JumpCell& cell, Fetched& fetched) const {
+    if (!is_live(cell)) return;
+    const int slot = cell.own_slot();
+    fetched.arcs = batch.arcs[slot];
+#pragma unroll
+    for (int d = 0; d <= kShortJump; ++d) {
+      if (short_jumps[d] >= 0) fetched.jumps[d] = jump_weight(batch, short_jumps[d], slot);
+    }
+  }
+
+  static WRNNT_INLINE Weight<Real> sum(Weight<Real> a, Weight<Real> b) {
+    const WeightPair<Real> pair = paired(a, b);
+    return {meet<kBest>(pair.blank, pair.label), pair.exponent};
+  }
+
+  // Takes the paths that arrive by a label, and returns those that leave by one.
+  WRNNT_INLINE Weight<Real> step_forward(const JumpCell& cell, const Fetched& own,
+                                         Weight<Real> by_label, int& peak) {
+    Arcs<Real> landed = later[0];
+    add_landing<kBest, 1>(batch, cell, cell.frame, first_long_jump, landed);
+    if (!label_may_take(batch, 1)) landed.label = absent<Real>();
+    const Weight<Real> alpha = normalized(sum(landed.blank, by_label));
+    const Arcs<Real> leaving = {times(alpha, own.arcs.blank), times(alpha, own.arcs.label)};
+    const Weight<Real> above = normalized(sum(landed.label, times(leaving.label, own.jumps[0])));
+    batch.alpha[cell.own_slot()] = alpha;
+#pragma unroll
+    for (int d = 1; d <= kShortJump; ++d) {
+      const Arcs<Real> paths = {times(leaving.blank, own.jumps[d]),
+                                times(leaving.label, own.jumps[d])};
+      const Arcs<Real> earlier = later[d % kShortJump];
+      later[d - 1] = d == kShortJump ? paths
+                                     : Arcs<Real>{sum(earlier.blank, paths.blank),
+                                                  sum(earlier.label, paths.label)};
+    }
+    peak = greater(peak, greater(alpha.exponent, above.exponent));
+    return above;
+  }
+
+  // Takes beta of the cell above, and returns this cell's.
+  WRNNT_INLINE Weight<Real> step_backward(const JumpCell& cell, const Fetched& own,
+                                          Weight<Real> above, int& peak) {
+    Weight<Real> blanks[kShortJump], labels[kShortJump];
+#pragma unroll
+    for (int d = 1; d <= kShortJump; ++d) {
+      blanks[d - 1] = times(own.jumps[d], later[d - 1].blank);
+      labels[d - 1] = times(own.jumps[d], later[d - 1].label);
+    }
+    Arcs<Real> beyond = {absent<Real>(), times(own.jumps[0], above)};
+    accumulate<kBest>(beyond.blank, blanks);
+    accumulate<kBest>(beyond.label, labels);
+    add_onward<kBest, 1>(batch, cell, first_long_jump, beyond);
+    const Weight<Real> beta = store_beta<kBest>(batch, cell.own_slot(), own.arcs, beyond, peak);
+#pragma unroll
+    for (int d = kShortJump; d > 1; --d) later[d - 1] = later[d - 2];
+    later[0] = {beta, label_may_take(batch, 1) ? above : absent<Real>()};
+    return beta;
+  }
+
+  // What the first column of a strip takes in place of another thread's weight.
+  WRNNT_INLINE Weight<Real> inflow(const JumpCell& cell, int strip) const {
+    if (strip == 0) return kForward && cell.frame == 0 ? unit<Real>() : absent<Real>();
+    return kForward ? batch.alpha[cell.own_slot()] : batch.beta_totals[cell.slot(0, 1)];
+  }
+
+  // Returns whether this thread met an overflow.
+  WRNNT_INLINE bool sweep_strip(int strip, Handed& handed) {
+    const int thread = threadIdx.x, place = strip + thread;
+    const int count = lattice.rows + lesser(int(blockDim.x), lattice.width - strip) - 1;
+    // All the threads' cells lie on the diagonal of the first one's.
+    JumpCell cell = kForward ? jump_cell(lattice, 0, strip)
+                             : jump_cell(lattice, lattice.rows - 1, lattice.width - 1 - strip);
+    cell.frame += kForward ? -thread : thread;
+    cell.position += kForward ? thread : -thread;
+
+    JumpCell coming = cell;
+    Fetched fetched[kAhead];
+#pragma unroll
+    for (int k = 0; k < kAhead; ++k) {
+      fetched[k].arcs = no_arcs<Real>();
+#pragma unroll
+      for (int d = 0; d <= kShortJump; ++d) fetched[k].jumps[d] = absent<Real>();
+      fetch(coming, fetched[k]);
+      advance(coming);
+    }
+#pragma unroll
+    for (int d = 0; d < kShortJump; ++d) later[d] = no_arcs<Real>();
+    if (!kForward && place == 0) later[0].blank = unit<Real>();
+
+    int peak = 0;
+    for (int first = 0; first < count; first += kAhead) {
+#pragma unroll
+      for (int k = 0; k < kAhead; ++k) {
+        const int parity = (kAhead % 2 ? first + k : k) % 2;
+        if (is_live(cell)) {
+          const Weight<Real> taken = thread ? handed[parity][thread] : inflow(cell, strip);
+          const Weight<Real> given = kForward ? step_forward(cell, fetched[k], taken, peak)
+                                              : step_backward(cell, fetched[k], taken, peak);
+          handed[1 - parity][thread + 1] = given;
+          if (kForward && thread == int(blockDim.x) - 1 && cell.has_label()) {
+            batch.alpha[cell.slot(0, 1)] = given;  // for the next strip
+          }
+        }
+        fetch(coming, fetched[k]);
+        advance(cell);
+        advance(coming);
+        __syncthreads();
+      }
+    }
+    return peak >= kRange;
+  }
+
+  // Returns whether any weight overflowed.
+  WRNNT_INLINE bool run(Handed& handed) {
+    bool overflow = false;
+    for (int strip = 0; strip < lattice.width; strip += blockDim.x) {
+      overflow |= __syncthreads_or(sweep_strip(strip, handed)) != 0;
+    }
+    return overflow;
+  }
 };
 
 template <typename Real, bool kBest>
 WRNNT_INLINE void run(const JumpSweepKernel<Real, kBest>& kernel) {
-  sweep_jumps<kBest>(kernel.batch, sweep_item(kernel.batch, blockIdx.x), kernel.costs,
-                     Block{int(threadIdx.x), int(blockDim.x)});
+  __shared__ typename JumpSweep<Real, true, kBest>::Handed handed;
+  const Batch<Real>& batch = kernel.batch;
+  const SweepItem item = sweep_item(batch, blockIdx.x);
+  const Lattice lattice = batch.utterances[item.utterance].lattice;
+  sweep_one_way(
+      batch, item, kernel.costs, threadIdx.x == 0,
+      [&] {
+        if (JumpSweep<Real, true, kBest>(batch, lattice).run(handed)) return overflowed<Real>();
+        return all_jump_paths<kBest>(batch, lattice);
+      },
+      [&] { return JumpSweep<Real, false, kBest>(batch, lattice).run(handed); });
 }
 
 }  // namespace wrnnt

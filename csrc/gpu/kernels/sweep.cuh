@@ -160,20 +160,14 @@ WRNNT_INLINE void run(const SweepKernel<Real, kBest>& kernel) {
   __shared__ Relay<Real> relay;
   const Batch<Real>& batch = kernel.batch;
   const SweepItem item = sweep_item(batch, blockIdx.x);
-  Utterance& utterance = batch.utterances[item.utterance];
-  if (item.backward) {
-    if (utterance.invalid || utterance.search.is_proven) return;
-    const bool overflow = Sweep<Real, false, kBest>{utterance.lattice, batch}.run(relay);
-    if (threadIdx.x == 0) utterance.beta_overflow = overflow;
-    return;
-  }
-  if (!utterance.search.is_proven) {
-    const bool failed =
-        utterance.invalid || Sweep<Real, true, kBest>{utterance.lattice, batch}.run(relay);
-    if (threadIdx.x != 0) return;
-    record_total(batch, item.utterance, failed ? absent<Real>() : relay.paths, failed);
-  }
-  if (threadIdx.x == 0) write_cost(batch, item.utterance, kernel.costs);
+  const Lattice lattice = batch.utterances[item.utterance].lattice;
+  sweep_one_way(
+      batch, item, kernel.costs, threadIdx.x == 0,
+      [&] {
+        const bool overflow = Sweep<Real, true, kBest>{lattice, batch}.run(relay);
+        return overflow ? overflowed<Real>() : relay.paths;
+      },
+      [&] { return Sweep<Real, false, kBest>{lattice, batch}.run(relay); });
 }
 
 }  // namespace wrnnt

@@ -34,6 +34,8 @@ from ._functions import (
     tdt_loss,
 )
 from ._hidden import activate
+from ._lazy import sum_for
+from ._lazy.hat import normalise_labels
 from ._options import Options, as_integer, big_blanks_of, make_options
 from ._shapes import length_indices, vocabulary_of
 
@@ -214,8 +216,8 @@ class TransducerJoint(LossModule):
     """A joint network's activation, dropout and output layer, with the loss fused in.
 
     Calling it gives `joint_rnnt_loss`, whose options it takes; dropout acts only in training mode.
-    `logits` is for decoding, and `align` for timestamps. Its state dict is that of
-    `nn.Linear(width, vocabulary + len(durations), bias)`.
+    `logits` is for decoding, `align` for timestamps, and `fused_logits` for other objectives. Its
+    state dict is that of `nn.Linear(width, vocabulary + len(durations), bias)`.
     """
 
     def __init__(
@@ -316,15 +318,24 @@ class TransducerJoint(LossModule):
             )
         if encoder.dim() == 3:
             encoder, predictor = encoder.unsqueeze(2), predictor.unsqueeze(1)
-        hidden = activate(self.activation, encoder + predictor)
+        logits = self._layer_output(encoder + predictor)
+        return normalise_labels(logits, self.blank) if self.hat else logits
+
+    def fused_logits(self, encoder: Tensor, predictor: Tensor) -> Tensor:
+        """`logits` of (N, T, H) and (N, U+1, H) states, as a tensor that holds no memory.
+
+        The losses and `align` take it without building it, and all see one mask of dropout. They
+        take none of this module's options. It needs torch 2.1 or later.
+        """
+        logits = self._layer_output(sum_for(self, encoder, predictor, self.durations))
+        from ._lazy.start import finish_logits
+
+        return finish_logits(logits, self.blank if self.hat else None)
+
+    def _layer_output(self, sums: Tensor) -> Tensor:
+        hidden = activate(self.activation, sums)
         hidden = functional.dropout(hidden, float(self.dropout), self.training)
-        logits = functional.linear(hidden, self.weight, self.bias)
-        if not self.hat:
-            return logits
-        is_blank = torch.arange(logits.shape[-1], device=logits.device) == self.blank
-        offset = logits.masked_fill(is_blank, float("-inf")).logsumexp(-1, keepdim=True)
-        offset = offset.masked_fill(offset == float("-inf"), 0.0)  # no label is possible
-        return torch.where(is_blank, logits, logits - offset.to(logits.dtype))
+        return functional.linear(hidden, self.weight, self.bias)
 
     def extra_repr(self) -> str:
         outputs, width = self.weight.shape

@@ -14,6 +14,7 @@ from ._operation import Operation
 from ._options import GATHERED, Options
 from ._passes import Backward, Forward, address
 from ._problem import ROWS, Indices, Inputs, Problem, negligible_share
+from ._scores import JointParts, resolve
 from ._shapes import length_indices, rows_layout, vocabulary_of
 from ._slow_path import SlowRows
 from ._tensors import check_floats, check_same_device, dense, readable
@@ -33,7 +34,7 @@ def _side_by_side(tokens: Tensor, durations: Tensor) -> Tensor | None:
     return whole if whole.is_contiguous() else None
 
 
-def _in_memory(inputs: Inputs) -> tuple[Tensor, Tensor | None]:
+def in_memory(inputs: Inputs) -> tuple[Tensor, Tensor | None]:
     """The rows, and TDT's durations if they lie apart from them."""
     tokens, durations = inputs
     if durations is None:
@@ -76,7 +77,7 @@ class Rows(Operation):
     def forward(
         self, library: Library, problem: Problem, inputs: Inputs, indices: Indices, state: Inputs
     ) -> tuple[list[Tensor], list[Tensor]]:
-        rows, durations = _in_memory(inputs)
+        rows, durations = in_memory(inputs)
         rows, durations = rows.contiguous(), durations if durations is None else dense(durations)
         sizes = 0, problem.layout.rows(), rows.shape[-1], 0
         forward = Forward(library, problem, indices, *state)
@@ -92,7 +93,7 @@ class Rows(Operation):
         incoming: Tensor,
         needed: Sequence[bool],
     ) -> Sequence[Tensor | None]:
-        rows, durations = _in_memory(inputs)
+        rows, durations = in_memory(inputs)
         if rows.is_contiguous():
             gradient = torch.empty_like(rows)
         else:  # The gradient overwrites the copy that logits need anyway.
@@ -133,6 +134,14 @@ def _as_pair(name: str, scores: Sequence[Tensor], options: Options) -> tuple[Ten
     return tokens, durations
 
 
+def checked_scores(name: str, scores: Any, options: Options) -> tuple[Tensor, Tensor | None]:
+    """The argument `name`, a tensor or TDT's pair, as the tokens' tensor and the durations'."""
+    if isinstance(scores, (tuple, list)):
+        return _as_pair(name, scores, options)
+    check_floats(name, scores)
+    return scores, None
+
+
 def results(
     scores: Any,
     labels: Tensor,
@@ -142,16 +151,9 @@ def results(
     windows: Tensor | None = None,
 ) -> list[Tensor]:
     """The costs, or the fields of an Alignment. `scores` is a tensor, or TDT's pair."""
-    name = options.names.partition(" ")[0]
-    if isinstance(scores, (tuple, list)):
-        inputs: Inputs = _as_pair(name, scores, options)
-    else:
-        check_floats(name, scores)
-        inputs = scores, None
+    tokens, durations = checked_scores(options.names.partition(" ")[0], scores, options)
     indices = length_indices(labels, frames_lengths, labels_lengths, windows, options)
-    # A fused model's logits know the joint that would make them, and may use that instead.
-    if type(inputs[0]) is not Tensor and hasattr(inputs[0], "_fused_results"):
-        found: list[Tensor] | None = inputs[0]._fused_results(scores, indices, options)
-        if found is not None:
-            return found
-    return run(ROWS_LOSS, inputs, indices, options)
+    found = resolve(tokens, durations, options)
+    if isinstance(found, JointParts):
+        return found.results(indices, options)
+    return run(ROWS_LOSS, found, indices, options)

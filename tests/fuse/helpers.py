@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import warp_rnnt
+from warp_rnnt import _hidden
 
 BLANK, PAD = 8, 2
 KINDS = ("ParakeetForTDT", "ParakeetForRNNT")
@@ -18,14 +19,32 @@ NEMOTRON = ("NemotronAsrStreamingForRNNT", "Nemotron3_5AsrForRNNT")
 @contextlib.contextmanager
 def never_built():
     """Fails if any logits are built, or if no loss goes through the fused joint."""
-    from warp_rnnt._fuse import stand_in
+    from warp_rnnt._lazy.causes import watching
 
-    joint, record = stand_in._joint, stand_in._Record
-    building = mock.patch.object(record, "build", autospec=True, side_effect=record.build)
-    with mock.patch.object(joint, "results", wraps=joint.results) as fused, building as build:
+    with watching(refuse=True) as seen:
         yield
-    assert not build.called, build.call_args[0][1]
-    assert fused.called, "no loss went through the fused joint"
+    assert not seen.built, "a joint made real logits"
+    assert seen.fused, "no loss went through the fused joint"
+
+
+@contextlib.contextmanager
+def fused_masks():
+    """For the stock model: gives its dropout on (N, T, U+1, H) tensors the fused joint's mask."""
+    stock = torch.nn.functional.dropout
+
+    def dropout(x, p=0.5, training=True, inplace=False):
+        if x.dim() != 4 or not (p and training):
+            return stock(x, p, training, inplace)
+        axes = torch.meshgrid(
+            [torch.arange(n, device=x.device) for n in x.shape[:3]], indexing="ij"
+        )
+        ones = x.new_ones(x.shape[:3].numel(), x.shape[3])
+        seed, places = _hidden.draw_seed(x.device), _hidden.cell_place(*axes).flatten()
+        mask = _hidden.drop(ones, p, seed, places).view(x.shape)
+        return x.mul_(mask) if inplace else x * mask
+
+    with mock.patch.object(torch.nn.functional, "dropout", dropout):
+        yield
 
 
 @contextlib.contextmanager

@@ -25,6 +25,7 @@ from .helpers import (  # noqa: E402
     PAD,
     assert_same,
     by_recurrence,
+    fused_masks,
     fused_twin,
     gradients,
     never_built,
@@ -173,9 +174,11 @@ def test_adapters(name, order):
 def test_lora_with_dropout_is_fused_only_in_evaluation():
     stock = with_adapter(tiny_model(TDT), target_modules=["head"], lora_dropout=0.5)
     fused = fused_twin(stock.train())
-    with says_once("lora"):
-        for _ in range(2):
-            assert_same(step(fused), step(stock))
+    with fused_masks():
+        steps = [step(stock) for _ in range(2)]
+    with says_once("lora_dropout=0"):
+        for expected in steps:
+            assert_same(step(fused), expected)
     assert_fused_like(stock.eval(), fused.eval())
 
 
@@ -383,5 +386,5 @@ def test_a_pickle_trains_in_a_new_process(tmp_path):
     )
     command = [sys.executable, "-c", script, str(tmp_path / "model.pt")]
     name, loss = subprocess.check_output(command, text=True).split()
-    assert name == "StandIn"
+    assert name == "FusedTensor"
     assert float(loss) == pytest.approx(step(stock)["loss"].item(), rel=1e-5)

@@ -1,11 +1,8 @@
 """`fuse`: the fused joint in a toolkit's own model, with no change to its code.
 
 Every toolkit computes `logits = joint(encoder, predictor)` and hands them to a loss. A fused model
-runs that same code, but its joint returns a stand-in, from which our losses read the joint's parts.
-
-    formula.py   what the operations of a joint network mean to the fused joint
-    stand_in.py  the tensor that follows them, and builds the real logits for anything else
-    classes.py   how a model and its joint are changed in place
+runs that same code, but its joint returns fused logits (see _lazy), from which our losses read the
+joint's parts. classes.py changes a model and its joint in place.
 
 Each toolkit has a file with `MODELS`, which names them for the user, `knows(module)`, and
 `switch(model)`, which defers the model's joint and replaces its loss, and may be called again.
@@ -16,8 +13,9 @@ from __future__ import annotations
 import importlib
 from typing import Any, TypeVar
 
-import torch
 from torch import nn
+
+from .._lazy import check_torch
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -33,11 +31,7 @@ def fuse(model: Model) -> Model:
     Args:
         model: A toolkit's transducer, or a module that holds one, such as a PEFT or DDP wrapper.
     """
-    if not hasattr(torch, "compiler"):
-        raise RuntimeError(
-            f"fuse needs torch 2.1 or later, but this is {torch.__version__}. Upgrade torch, or "
-            "call joint_rnnt_loss in the model's forward pass."
-        )
+    check_torch("fuse")
     from .classes import keep_switched
 
     toolkits = {name: importlib.import_module(f"{__name__}.{name}") for name in _TOOLKITS}
@@ -47,7 +41,7 @@ def fuse(model: Model) -> Model:
         known = "".join(f"\n  {toolkit.MODELS}" for toolkit in toolkits.values())
         raise TypeError(
             f"model is a {type(model).__name__}, and holds no transducer that fuse knows:{known}\n"
-            "In a model of your own, use TransducerJoint or joint_rnnt_loss."
+            "In a model of your own, use lazy_sum or TransducerJoint."
         )
     for transducer, name in found:
         keep_switched(transducer, name)

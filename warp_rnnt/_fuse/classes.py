@@ -10,16 +10,17 @@ import functools
 import importlib
 import inspect
 import types
-from typing import Any
+from typing import Any, Sequence
 
 import torch
 from torch import Tensor, nn
 
+from .._lazy.causes import warn_not_fused
+from .._lazy.start import call_deferred, is_exporting
 from . import restore
-from .stand_in import call_deferred
 
 _TOOLKIT = "_warp_rnnt_toolkit"  # the attribute in which a model, and its pickle, names its toolkit
-_is_tracing: Any = torch.jit.is_tracing  # type: ignore[attr-defined]
+_DURATIONS = "_tdt_durations"  # the attribute in which a TDT model's joint keeps them
 
 
 def descends_from(module: nn.Module, package: str, *names: str) -> bool:
@@ -28,9 +29,26 @@ def descends_from(module: nn.Module, package: str, *names: str) -> bool:
     return any(x.__name__ in names and x.__module__.split(".")[0] == package for x in bases)
 
 
-def defer(joint: nn.Module, method: str = "forward") -> None:
-    """Make `method`, which adds the encoder's states to the predictor's, return a stand-in."""
-    _change_class(joint, method)
+def defer(
+    joint: nn.Module | None, method: str = "forward", durations: Sequence[int] | None = None
+) -> None:
+    """Make `method`, which adds the encoder's states to the predictor's, return fused logits.
+
+    With `durations`, their last columns are TDT's, and a loss that is not told so refuses them.
+    """
+    joint = getattr(joint, "_orig_mod", joint)  # within torch.compile's wrapper
+    if joint is None:  # the model is between two joints
+        return
+    if isinstance(joint, torch.jit.ScriptModule):
+        warn_not_fused(joint, "it is scripted", "Train the eager joint, and script it for export.")
+    elif _is_changed(joint, method) or (hasattr(type(joint), method) and method not in vars(joint)):
+        _change_class(joint, method)
+        vars(joint).pop(_DURATIONS, None)
+        if durations:
+            vars(joint)[_DURATIONS] = tuple(map(int, durations))
+    else:
+        remedy = "Call fuse before whatever replaces that method, or define it in a subclass."
+        warn_not_fused(joint, f"its `{method}` is not a method of its class", remedy)
 
 
 def keep_switched(model: nn.Module, toolkit: str) -> None:
@@ -49,19 +67,23 @@ def _switch(model: nn.Module) -> None:
             vars(model)[_TOOLKIT] = toolkit
 
 
+def _is_changed(module: nn.Module, method: str | None) -> bool:
+    return any(vars(x).get("_fused_method", "") == method for x in type(module).__mro__)
+
+
 def _change_class(module: nn.Module, method: str | None) -> None:
-    stock: Any = type(module)
-    if not any(vars(x).get("_fused_method", "") == method for x in stock.__mro__):
+    if not _is_changed(module, method):
+        stock: Any = type(module)
         module.__class__ = fused_class(stock, method)
 
 
 def _call(method: Any, joint: nn.Module, arguments: Any, keywords: Any) -> Any:
-    # Some releases' is_exporting() is also true under torch.compile. The flag behind it is not.
-    if not (_is_tracing() or getattr(torch.compiler, "_is_exporting_flag", False)):
+    if not is_exporting():
         # In decoding, at most one of the two states is a sequence.
         states = [x for x in (*arguments, *keywords.values()) if isinstance(x, Tensor)]
         if len([x for x in states if any(size > 1 for size in x.shape[1:-1])]) > 1:
-            return call_deferred(method, joint, arguments, keywords)
+            durations = getattr(joint, _DURATIONS, None)
+            return call_deferred(method, joint, durations, arguments, keywords)
     return method(joint, *arguments, **keywords)
 
 
@@ -87,7 +109,11 @@ def fused_class(stock: Any, method: str | None) -> Any:
     def set_attribute(self: nn.Module, name: str, value: Any) -> None:
         stock.__setattr__(self, name, value)
         if isinstance(value, nn.Module):
-            _switch(self)
+            try:
+                _switch(self)
+            except AttributeError as error:  # a deleted part will switch the model when it is back
+                if not str(error).startswith(f"'{stock.__name__}' object has no attribute"):
+                    raise
 
     def set_state(self: nn.Module, state: Any) -> None:
         stock.__setstate__(self, state)

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import nn
 
+from .._lazy.causes import warn_not_fused
 from ..compat import k2
 from ..compat.nemo import _counterpart
 from ..compat.warprnnt_pytorch import RNNTLoss
 from .classes import defer, descends_from
-from .stand_in import say_once
 
 MODELS = "ESPnet's ESPnetASRTransducerModel, and ESPnetASRModel with a joint network"
 
@@ -23,7 +23,7 @@ def knows(module: nn.Module) -> bool:
 
 def switch(model: Any) -> None:
     if getattr(model, "use_k2_pruned_loss", False):
-        say_once(model, "use_k2_pruned_loss prunes them. Our pruned loss takes them")
+        warn_not_fused(model, "use_k2_pruned_loss prunes them", "Only its loss is replaced.")
         if importlib.util.find_spec("k2") is not None:  # decoding needs none
             k2.patch()
         return

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
+from .._lazy.causes import warn_not_fused
 from ..compat.nemo import _switch_model
 from .classes import defer, descends_from
-from .stand_in import say_once
 
 MODELS = "NeMo's EncDecRNNTModel and its subclasses (BPE, hybrid, TDT, multi-blank, HAT)"
 
@@ -20,7 +20,7 @@ def knows(module: nn.Module) -> bool:
 def switch(model: Any) -> None:
     _switch_model(model)
     if descends_from(model.joint, "nemo", "SampledRNNTJoint"):
-        say_once(model.joint, "it trains on a sample of the vocabulary")
+        warn_not_fused(model.joint, "it trains on a sample of the vocabulary", "Use RNNTJoint.")
     else:
         # Not `forward`: with `fuse_loss_wer`, that calls the loss too, on one sub-batch at a time.
         defer(model.joint, "joint_after_projection")

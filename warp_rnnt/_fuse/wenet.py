@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import nn
 
+from .._lazy.causes import warn_not_fused
 from ..compat import k2
 from .classes import defer, descends_from
-from .stand_in import say_once
 from .torchaudio import switch_loss
 
 MODELS = "WeNet's Transducer"
@@ -25,7 +25,7 @@ def switch(model: Any) -> None:
         defer(model.joint)
         switch_loss()
         return
-    say_once(model, "enable_k2 prunes them. Our pruned loss takes them")
+    warn_not_fused(model, "enable_k2 prunes them", "Only its loss is replaced.")
     if importlib.util.find_spec("k2") is None:
         sys.modules["k2"] = k2  # WeNet's Transducer takes only the losses from it
     k2.patch()

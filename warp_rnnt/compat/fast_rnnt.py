@@ -23,11 +23,12 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
-from .. import _pruned, _pruning
+from .. import _pruned, _pruning, _rows, _scores
 from .._engine import reduce_costs
 from .._options import Options, as_finite, as_integer, as_reduction, as_topology, make_options
 from .._problem import real_dtype
-from .._tensors import as_indices, check_floats, check_same_device
+from .._shapes import check_axes, region_indices
+from .._tensors import as_indices, check_floats, check_same_device, is_capturing
 from ._logprobs import (
     get_rnnt_logprobs,
     get_rnnt_logprobs_joint,
@@ -90,7 +91,28 @@ def _pruned_loss(
 ) -> Any:
     options = _options(termination_symbol, rnnt_type, delay_penalty, return_grad, hat=hat)
     ranges = as_indices("ranges", ranges)
+    remedy = "Call rnnt_loss, which needs no pruning to save memory."
+    logits = _scores.built(logits, "the pruned loss takes only a band of them", remedy)
     return _returned(_pruned.rows_results(logits, symbols, ranges, boundary, options), reduction)
+
+
+def _fused_results(
+    logits: Tensor, symbols: Tensor, boundary: Tensor | None, options: Options
+) -> list[Tensor] | None:
+    """Through the fused joint, whose utterances begin at the first cell, if the boundary's do."""
+    indices = region_indices(symbols, boundary)
+    layout = _pruned.REGION_ROWS.describe((logits, None), indices, options, False).layout
+    whole = torch.tensor([0, 0, layout.positions - 1, layout.frames], device="cpu")
+    edges = whole.expand(layout.utterances, 4) if indices.boundary is None else indices.boundary
+    if is_capturing(logits.device):
+        return None
+    edges = edges.cpu()
+    labels, frames = edges[:, 2], edges[:, 3]
+    least = torch.ones_like(labels) if options.topology == "regular" else labels.clamp(min=1)
+    if edges[:, :2].any() or (edges < 0).any() or (edges > whole).any() or (frames < least).any():
+        return None  # a bad boundary then gets its own error
+    options = options._replace(names="logits symbols boundary boundary termination_symbol")
+    return _rows.results(logits, symbols, frames, labels, options)
 
 
 def rnnt_loss(
@@ -105,6 +127,13 @@ def rnnt_loss(
 ) -> Any:
     """The loss of a joiner's (B, T, S+1, C) logits, without pruning."""
     options = _options(termination_symbol, rnnt_type, delay_penalty, return_grad)
+    if _scores.is_fused(logits):
+        check_axes("logits", logits, "(B, T, S+1, C)")
+        results = _fused_results(logits, symbols, boundary, options)
+        if results is not None:
+            return _returned(results, reduction)
+        cause = "the boundary does not begin at 0, or cannot be read during graph capture"
+        logits = _scores.built(logits, cause, "Slice the logits, or call warp_rnnt.rnnt_loss.")
     return _returned(_pruned.rows_results(logits, symbols, None, boundary, options), reduction)
 
 

@@ -1,5 +1,6 @@
 """Joints of every shape, each deferred and compared with itself. No toolkit is needed."""
 
+import contextlib
 import copy
 import gc
 import io
@@ -18,7 +19,7 @@ pytest.importorskip("torch.compiler")
 
 from warp_rnnt._fuse.classes import defer
 
-from .helpers import assert_same, gradients, never_built, says_once
+from .helpers import assert_same, fused_masks, gradients, never_built, says_once
 
 pytestmark = pytest.mark.filterwarnings("error:warp_rnnt.fuse")
 H, V = 6, 7
@@ -155,7 +156,7 @@ NOT_FUSED = {
     "`gelu`": lambda m, x: m.head(F.gelu(x, approximate="tanh")),
     "`leaky_relu`": lambda m, x: m.head(F.leaky_relu(x, 0.2)),
     "`relu`": lambda m, x: plain(m, x) + m.up(m.down(x.tanh()).relu()),
-    "`add_`": lambda m, x: lora(m, x, dropout=0.5),
+    "lora_dropout=0": lambda m, x: lora(m, x, dropout=0.5),
     "`add`": lambda m, x: torch.add(plain(m, x), plain(m, x), alpha=2),
     "`dropout`": lambda m, x: F.dropout(plain(m, x), 0.5),
     "`clamp`": lambda m, x: plain(m, x).clamp(max=1e3),  # changes no value that a probe would see
@@ -163,7 +164,7 @@ NOT_FUSED = {
     "`layer_norm`": lambda m, x: plain(m, F.layer_norm(x, (H,))),
     "`__setitem__`": masked,
     "`register_hook`": hooked,
-    "changed after": overwritten,
+    "changed in place": overwritten,
     "one linear layer": lambda m, x: x.tanh(),
     "Function": lambda m, x: Reverse.apply(plain(m, x)),
     "custom": lambda m, x: m.head(ReverseCopy.apply(x.tanh())),
@@ -173,9 +174,11 @@ NOT_FUSED = {
 @pytest.mark.parametrize("reason", NOT_FUSED)
 def test_another_joint_runs_as_before_and_says_why(reason):
     stock, deferred = both(NOT_FUSED[reason])
+    with fused_masks() if reason == "lora_dropout=0" else contextlib.nullcontext():
+        expected = step(stock)
     with says_once(reason):
         for _ in range(2):
-            assert_same(step(deferred), step(stock), 1e-6)
+            assert_same(step(deferred), expected, 1e-6)
 
 
 def test_a_joint_that_does_not_add():
@@ -217,7 +220,7 @@ def summed(loss):
 
 
 @pytest.mark.parametrize("name", LOSSES)
-def test_every_loss_takes_a_stand_in(device, name):
+def test_every_loss_takes_fused_logits(device, name):
     stock, deferred = both(plain, device)
     with never_built():
         found = step(deferred, summed(LOSSES[name]))
@@ -314,7 +317,7 @@ def test_another_tensor_may_be_made_like_the_logits():
     assert torch.equal(other.view_as(logits), other.view_as(stock.logits()))
 
 
-def test_changes_in_place_show_in_the_stand_in_and_its_views():
+def test_changes_in_place_show_in_the_logits_and_their_views():
     with torch.no_grad():
         found, expected = ((x, x[:, :2], x.clone()) for x in (y.logits() for y in both(plain)))
         for logits, _, _ in found, expected:
@@ -329,13 +332,15 @@ def test_a_second_loss_of_the_logits():
         return plain_loss(logits) + logits.square().mean()
 
     stock, deferred = both(lora)
-    assert_same(step(deferred, loss), step(stock, loss))
+    with says_once("`square`"):
+        for _ in range(2):
+            assert_same(step(deferred, loss), step(stock, loss))
 
 
 def test_a_hook_that_comes_too_late_is_told():
     logits = both(plain)[1].logits()
     plain_loss(logits)
-    with says_once("retain_grad comes after the loss"):
+    with says_once("comes after the loss"):
         logits.retain_grad()
 
 
@@ -399,7 +404,7 @@ def test_a_step_leaves_nothing_for_the_garbage_collector():
         logits = joint.logits()
         plain_loss(logits).backward()
         logits.sum()
-        held = [weakref.ref(x) for x in (logits, logits._slot.value, *logits._sources)]
+        held = [weakref.ref(x) for x in (logits, logits._value.real, logits._trace.formula.weight)]
         del logits
         assert [x() is None for x in held] == [True] * len(held)
     finally:

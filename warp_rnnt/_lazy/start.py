@@ -1,0 +1,93 @@
+"""The addition of a joint's two states, which makes its first fused tensor."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+
+from .._tensors import ORDINARY
+from . import formula as formulas
+from .causes import Report, caller, note_real_logits, warn_not_fused
+from .hat import normalise_labels
+from .tensor import FusedTensor, first_tensor, leave_joint
+from .values import Record, eager
+
+_ADDITIONS = (torch.add, Tensor.add, Tensor.__add__)
+_is_tracing: Any = torch.jit.is_tracing  # type: ignore[attr-defined]
+
+
+def is_exporting() -> bool:
+    # Some releases' is_exporting() is also true under torch.compile. The flag behind it is not.
+    return bool(_is_tracing() or getattr(torch.compiler, "_is_exporting_flag", False))
+
+
+@eager
+def add_states(
+    joint: nn.Module | None, a: Tensor, b: Tensor, durations: Sequence[int] | None
+) -> Tensor:
+    """`a + b`, of (N, T, 1, H) and (N, 1, U+1, H) states in either order."""
+    owner = caller() if joint is None else joint
+    unusual = [type(x).__name__ for x in (a, b) if type(x) not in ORDINARY]
+    if unusual:
+        note_real_logits()
+        warn_not_fused(owner, f"a state is a {unusual[0]}", "Pass ordinary tensors.")
+        return a + b
+    return first_tensor(Record(Report(owner), a.device, tuple(durations or ())), a, b)
+
+
+@eager
+def finish_logits(logits: Tensor, hat_blank: int | None) -> Tensor:
+    """What TransducerJoint returns for its layer's output."""
+    if hat_blank is not None and isinstance(logits, FusedTensor):
+        logits = logits.__torch_function__(normalise_labels, (), (logits, hat_blank))
+    elif hat_blank is not None:
+        logits = normalise_labels(logits, hat_blank)
+    return leave_joint(logits) if isinstance(logits, FusedTensor) else logits
+
+
+class _Adding(TorchFunctionMode):
+    """Waits for a joint to add its two states."""
+
+    def __init__(self, joint: nn.Module, durations: Sequence[int] | None) -> None:
+        super().__init__()
+        self.joint, self.durations = joint, durations
+        self.record: Record | None = None
+
+    def __torch_function__(
+        self, function: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        is_addition = self.record is None and function in _ADDITIONS and not keywords
+        is_plain = (
+            is_addition and len(arguments) == 2 and all(type(x) in ORDINARY for x in arguments)
+        )
+        if is_plain and formulas.start(*arguments):
+            total: Any = add_states(self.joint, arguments[0], arguments[1], self.durations)
+            self.record = total._record
+            return total
+        return function(*arguments, **(keywords or {}))
+
+
+@eager
+def call_deferred(
+    method: Any, joint: nn.Module, durations: Sequence[int] | None, arguments: Any, keywords: Any
+) -> Any:
+    """Call a joint's method so that it returns fused logits, or say why it does not."""
+    if any(isinstance(mode, _Adding) for mode in _get_current_function_mode_stack()):
+        return method(joint, *arguments, **keywords)  # within a wrapper that is deferred too
+    with _Adding(joint, durations) as adding:
+        output = method(joint, *arguments, **keywords)
+    if adding.record is not None:
+        report = adding.record.report
+        if report.read_by is not None:
+            report.warn(report.read_by)
+    elif not isinstance(output, FusedTensor):  # which a joint that calls lazy_sum returns
+        note_real_logits()
+        warn_not_fused(
+            joint,
+            "it does not add (N, T, 1, H) states to (N, 1, U+1, H) states",
+            "Add them: a layer on their concatenation equals the sum of two projections.",
+        )
+    return leave_joint(output) if isinstance(output, FusedTensor) else output

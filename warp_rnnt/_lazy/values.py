@@ -1,0 +1,240 @@
+"""Tensors whose arithmetic is put off until something reads them.
+
+This lies beneath autograd, which sees ordinary operations on ordinary tensors. So views, changes in
+place, hooks, checkpoints and custom Functions are torch's own, and behave as in the stock model.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections import deque
+from typing import Any, Callable, Iterator, Sequence, TypeVar
+
+import torch
+from torch import Tensor
+
+from .causes import CUSTOM_FUNCTION, Cause, Report
+
+_Function = TypeVar("_Function")
+_Lazy = TypeVar("_Lazy", bound="LazyTensor")
+aten = torch.ops.aten
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+
+
+def eager(function: _Function) -> _Function:
+    """The compiler cannot trace these tensors, so its graph breaks here."""
+    disabled: _Function = torch.compiler.disable(function)
+    return disabled
+
+
+def mapped(kind: Any, convert: Callable[[Any], Any], x: Any) -> Any:
+    """A call's arguments, with each one of a kind converted."""
+    if isinstance(x, (tuple, list)):
+        items = [mapped(kind, convert, item) for item in x]
+        return items if isinstance(x, list) else tuple(items)
+    if isinstance(x, dict):
+        return {name: mapped(kind, convert, item) for name, item in x.items()}
+    return convert(x) if isinstance(x, kind) else x
+
+
+def found(kind: Any, x: Any) -> list[Any]:
+    items: list[Any] = []
+    mapped(kind, items.append, x)
+    return items
+
+
+def call_with(function: Any, call: Any, kind: Any, convert: Callable[[Any], Any]) -> Any:
+    arguments, keywords = mapped(kind, convert, call)
+    return function(*arguments, **keywords)
+
+
+class NeedsValues(Exception):
+    """Raised in place of reading a tensor, while its record is `probing`."""
+
+
+class Memory:
+    """What a tensor shares with its views."""
+
+    def __init__(self) -> None:
+        self.writes = 0
+        self.is_exposed = False  # to code whose writes cannot be counted, such as NumPy's
+
+
+class _Value:
+    """Where a real tensor goes. Each is freed with the last step or tensor that needs it."""
+
+    real: Tensor
+
+    def __init__(self, meta: Tensor) -> None:
+        self.meta = meta  # its shape, strides and dtype
+
+    def set(self, real: Tensor) -> None:
+        # Later views were checked against these strides, which a device's kernel may not choose.
+        meta = self.meta
+        is_same = real.stride() == meta.stride() or (real.is_contiguous() and meta.is_contiguous())
+        if not is_same and real.shape == meta.shape:
+            real = real.new_empty_strided(meta.shape, meta.stride()).copy_(real)
+        self.real = real
+
+
+class Record:
+    """The steps that follow one addition of the states. They run in order, all or none."""
+
+    def __init__(self, report: Report, device: torch.device, durations: Sequence[int]) -> None:
+        self.report, self.device = report, device
+        self.durations = durations  # if the joint is TDT's
+        self.columns = 0  # of the joint's output, once it has returned
+        self.steps: deque[tuple[Any, Any, list[_Value]]] = deque()
+        self.is_built = False
+        self.mode = "reading"  # what an operation does; or deferring, probing or unwrapping
+        self.reader: Callable[[], Cause] = lambda: CUSTOM_FUNCTION
+
+    @contextlib.contextmanager
+    def doing(self, mode: str, reader: Callable[[], Cause] | None = None) -> Iterator[None]:
+        """`reader` says why the values are needed, if they turn out to be."""
+        before = self.mode, self.reader
+        self.mode, self.reader = mode, reader or self.reader
+        try:
+            yield
+        finally:
+            self.mode, self.reader = before
+
+    def add(self, function: Any, call: Any, results: Sequence[LazyTensor]) -> None:
+        call = mapped(LazyTensor, lambda x: x._value, call)
+        self.steps.append((function, call, [x._value for x in results]))
+        if self.is_built:
+            self.build()
+
+    def build(self) -> None:
+        if not self.is_built:
+            self.report.note_building(self.reader())
+            self.is_built = True
+        with _inference(False):  # they may be trained on later
+            while self.steps:
+                function, call, values = self.steps[0]
+                reals = found(Tensor, call_with(function, call, _Value, lambda x: x.real))
+                for value, real in zip(values, reals):
+                    value.set(real)
+                self.steps.popleft()
+
+
+def _inference(is_on: bool) -> Any:
+    is_already = torch.is_inference_mode_enabled() == is_on
+    return contextlib.nullcontext() if is_already else torch.inference_mode(is_on)
+
+
+def _meta(x: Tensor) -> Tensor:
+    if isinstance(x, LazyTensor):
+        return x._value.meta
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+
+
+def _written(operation: Any, call: Any) -> list[LazyTensor]:
+    (arguments, keywords), schema = call, operation._schema
+    if not schema.is_mutable:  # but collectives, such as allreduce_, do not declare it
+        return found(LazyTensor, call) if schema.name.endswith("_") else []
+    given = {**{x.name: value for x, value in zip(schema.arguments, arguments)}, **keywords}
+    names = [x.name for x in schema.arguments if x.alias_info and x.alias_info.is_write]
+    return found(LazyTensor, [given.get(name) for name in names])
+
+
+class LazyTensor(Tensor):
+    _record: Record
+    _value: _Value
+    _memory: Memory
+
+    @classmethod
+    def _empty(
+        cls: type[_Lazy], record: Record, meta: Tensor, device: torch.device, memory: Memory
+    ) -> _Lazy:
+        made: Any = Tensor._make_wrapper_subclass(
+            cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=device
+        )
+        made._record, made._value, made._memory = record, _Value(meta), memory
+        return made  # type: ignore[no-any-return]
+
+    @classmethod
+    def _holding(cls: type[_Lazy], record: Record, real: Tensor) -> _Lazy:
+        made = cls._empty(record, _meta(real), real.device, Memory())
+        made._value.real = real.detach()
+        return made
+
+    @classmethod
+    def _made_by(
+        cls: type[_Lazy], record: Record, make: Callable[[], Tensor], meta: Tensor
+    ) -> _Lazy:
+        made = cls._empty(record, meta, record.device, Memory())
+        record.add(make, ((), {}), [made])
+        return made
+
+    def _real(self, cause: Callable[[], Cause]) -> Tensor:
+        """An ordinary tensor with its values, which autograd takes for a view of it."""
+        with as_plain_tensors(), self._record.doing("unwrapping", cause):
+            real: Tensor = aten.alias.default(self)
+        return real
+
+    def _adopt(self, real: Tensor) -> None:
+        """Take on a real tensor's values, shape and strides. Its record must be built."""
+        meta = torch.empty(real.untyped_storage().nbytes(), dtype=torch.uint8, device="meta")
+        layout = real.storage_offset(), real.shape, real.stride()
+        self._value = _Value(real.new_empty(0, device="meta").set_(meta.untyped_storage(), *layout))
+        self._value.real = real
+        with torch._C._DisableTorchDispatch(), torch.no_grad():
+            self.set_(real.untyped_storage(), *layout)
+
+    @classmethod
+    @eager
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, operation: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        call = arguments, keywords or {}
+        with as_plain_tensors():
+            first: LazyTensor = found(LazyTensor, call)[0]
+            # Autograd, which otherwise splits composite operations, never saw this one.
+            if first.is_inference() or torch.is_inference_mode_enabled():
+                result = operation.decompose(*arguments, **call[1])
+                if result is not NotImplemented:
+                    return result
+            if operation.__name__.startswith("new_"):  # it lends only its dtype and its device
+                like = torch.empty(0, dtype=first.dtype, device=first.device)
+                return operation(like, *arguments[1:], **call[1])
+            is_view = operation.is_view or operation is aten._unsafe_view.default
+            mode = first._record.mode
+            if mode == "deferring" or (is_view and mode != "unwrapping" and first is arguments[0]):
+                return first._defer(operation, call, is_view)
+            return _run(operation, call)
+
+    def _defer(self, operation: Any, call: Any, is_view: bool) -> Any:
+        record, written = self._record, _written(operation, call)
+        if written:
+            written[0]._memory.writes += 1
+            record.add(operation, call, [])
+            return written[0]
+        on_meta = {**call[1], "device": "meta"} if "device" in call[1] else call[1]
+        metas = call_with(operation, (call[0], on_meta), Tensor, _meta)
+        # A copy of a number on the CPU stays there.
+        device = self.device if len(found(Tensor, call)) == 1 else record.device
+
+        def wrap(meta: Tensor) -> LazyTensor:
+            return self._empty(record, meta, device, self._memory if is_view else Memory())
+
+        with _inference(self.is_inference()) if is_view else contextlib.nullcontext():
+            results = mapped(Tensor, wrap, metas)
+        record.add(operation, call, found(Tensor, results))
+        return results
+
+
+def _run(operation: Any, call: Any) -> Any:
+    tensors, written = found(LazyTensor, call), _written(operation, call)
+    if not written and any(x._record.mode == "probing" for x in tensors):
+        raise NeedsValues
+    for x in tensors:
+        x._record.build()
+    results = call_with(operation, call, LazyTensor, lambda x: x._value.real)
+    for x in written:
+        x._memory.writes += 1
+        real = x._value.real
+        if torch.Tag.inplace_view in operation.tags or real.shape != x.shape:
+            x._adopt(real)
+    owners = {id(x._value.real): x for x in written}
+    return mapped(Tensor, lambda x: owners.get(id(x), x), results) if written else results

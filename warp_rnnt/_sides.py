@@ -11,7 +11,7 @@ from ._abi import pack_logits
 from ._options import MAX_INDEX
 from ._passes import Pass
 from ._problem import SIDE_INPUTS, Inputs
-from ._rows import _in_memory
+from ._rows import in_memory
 from ._selection import Selection
 from ._slow_path import read_rows
 from ._tensors import dense, readable
@@ -60,7 +60,7 @@ class LogitsInPlace(Side):
     """Real logits that need no selection and no other dtype."""
 
     def __init__(self, inputs: Inputs, with_gradient: bool) -> None:
-        given, self.inputs = _in_memory(inputs[:2]), inputs
+        given, self.inputs = in_memory(inputs[:2]), inputs
         self.logits = [x if x is None else dense(x) for x in given]
         # The gradient overwrites a copy that had to be made anyway.
         self.totals = [

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     )
     from ._fuse import fuse
     from ._install.loader import SlowPathWarning, backend
+    from ._lazy import lazy_sum
     from ._modules import MultiblankLoss, TDTLoss, TransducerJoint, TransducerLoss
 
 _HOMES = {
@@ -36,6 +37,7 @@ _HOMES = {
         "rnnt_loss tdt_loss arcs kl_divergence occupancy",
         "_fuse": "fuse",
         "_install.loader": "SlowPathWarning backend",
+        "_lazy": "lazy_sum",
         "_modules": "MultiblankLoss TDTLoss TransducerJoint TransducerLoss",
     }.items()
     for name in names.split()
@@ -61,6 +63,7 @@ __all__ = [
     "fuse",
     "joint_rnnt_loss",
     "kl_divergence",
+    "lazy_sum",
     "multiblank_loss",
     "occupancy",
     "rnnt_loss",

@@ -17,16 +17,17 @@ from ._engine import run
 from ._joint import JOINT
 from ._library import Library
 from ._operation import Operation
-from ._options import Options, side_options
+from ._options import Options, side_options, with_target
 from ._passes import Pass, PlanOnly, plan_call, traced_state
 from ._problem import SIDE_INPUTS, Indices, Inputs, Problem, is_joint, real_dtype, sides_of
 from ._pruned import REGION_ROWS
-from ._rows import ROWS_LOSS, _as_pair
+from ._rows import ROWS_LOSS, checked_scores
+from ._scores import JointParts, resolve
 from ._selection import select
 from ._shapes import region_indices, rows_layout
 from ._sides import CopiedLogits, JointLogits, LogitsInPlace, Side
 from ._slow_objectives import SlowArcs, SlowDivergence, SlowObjective
-from ._tensors import as_indices, check_floats, check_same_device, dense, is_capturing
+from ._tensors import as_indices, check_same_device, dense, is_capturing
 
 
 def _shape_of(side: Inputs) -> tuple[int, ...]:
@@ -207,31 +208,37 @@ class Divergence(_Objective):
 CELL_ARCS, DIVERGENCE = CellArcs(), Divergence()
 
 
-def _side(name: str, scores: Any, options: Options) -> list[Any]:
-    if isinstance(scores, (tuple, list)):
-        return [*_as_pair(name, scores, options), None, None, None]
-    check_floats(name, scores)
-    return [scores, None, None, None, None]
+def _side(scores: Inputs, options: Options, takes_hat: bool) -> tuple[list[Any], Options]:
+    """The five inputs of checked scores, and the options with those of their joint, if any."""
+    found = resolve(scores[0], scores[1], options, takes_hat)
+    if isinstance(found, JointParts):
+        return list(found[:SIDE_INPUTS]), found.options(options)
+    return [*found, None, None, None], options
 
 
 def cell_arcs(logits: Any, indices: Indices, options: Options) -> Tensor:
-    return run(CELL_ARCS, _side("logits", logits, options), indices, options)[0]
+    side, options = _side(checked_scores("logits", logits, options), options, takes_hat=True)
+    return run(CELL_ARCS, side, indices, options)[0]
 
 
 def band_arcs(logits: Tensor, symbols: Tensor, ranges: Tensor, options: Options) -> Tensor:
-    """For (B, T, s_range, C) logits, all of whose cells are live."""
+    """For real (B, T, s_range, C) logits, all of whose cells are live."""
     return cell_arcs(logits, region_indices(symbols, None, ranges), options)
 
 
 def divergence(
     logits: Any, target: Any, frames_lengths: Tensor, labels_lengths: Tensor, options: Options
 ) -> Tensor:
-    own, other = _side("logits", logits, options), _side("target_logits", target, options)
-    if not options.symmetric:
-        other = [x if x is None else x.detach() for x in other]
+    logits = checked_scores("logits", logits, options)
+    target = checked_scores("target_logits", target, options)
     indices = Indices(
         frames_lengths=as_indices("frames_lengths", frames_lengths, True),
         labels_lengths=as_indices("labels_lengths", labels_lengths, True),
     )
-    # Its plan's labels are zeros, whatever the blank.
-    return run(DIVERGENCE, [*own, *other], indices, options._replace(allow_blank_label=True))[0]
+    if not options.symmetric:
+        target = [x if x is None else x.detach() for x in target]
+    own, own_options = _side(logits, options, takes_hat=False)
+    other, other_options = _side(target, options, takes_hat=False)
+    # The plan's labels are zeros, which is also the blank.
+    options = with_target(own_options, other_options)._replace(allow_blank_label=True)
+    return run(DIVERGENCE, [*own, *other], indices, options)[0]

@@ -239,15 +239,18 @@ def big_blanks_of(options: Options) -> "dict[int, int]":
     return dict(zip(both, both[len(both) // 2 :]))
 
 
+_TARGET_OPTIONS = {x[len("target_") :]: x for x in Options._fields if x.startswith("target_")}
+
+
+def with_target(options: Options, target: Options) -> Options:
+    """The KL divergence's options, from those of its two sides."""
+    return options._replace(**{x: getattr(target, name) for name, x in _TARGET_OPTIONS.items()})
+
+
 def side_options(options: Options) -> Tuple[Options, Options]:
     """As the logits take them, and as the KL divergence's target does."""
-    return options, options._replace(
-        names="target_logits labels frames_lengths labels_lengths blank",
-        activation=options.target_activation,
-        tanh_from=options.target_tanh_from,
-        dropout=options.target_dropout,
-        autocast=options.target_autocast,
-    )
+    target = {name: getattr(options, x) for name, x in _TARGET_OPTIONS.items()}
+    return options, options._replace(names=f"target_{options.names}", **target)
 
 
 class Names(NamedTuple):

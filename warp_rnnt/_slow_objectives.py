@@ -127,7 +127,7 @@ class SlowObjective(Passes):
                 given = given.masked_fill(values == -math.inf, 0)
                 found, sources = torch.autograd.grad(values, leaves, given), _sources(inputs, tile)
                 for (i, total), gradient in zip(totals.items(), found):
-                    rows = sources[i]
+                    rows, gradient = sources[i], gradient.to(total.dtype)
                     if rows is None:
                         total += gradient
                     else:

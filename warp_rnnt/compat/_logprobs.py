@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .. import _objectives, _pruned
+from .. import _objectives, _pruned, _scores
 from .._custom_ops import is_compiling
 from .._faults import find_fault
 from .._operation import Operation
@@ -193,6 +193,8 @@ def get_rnnt_logprobs_pruned(
     """The arcs' log-probabilities (px, py), from (B, T, s_range, C) logits; -inf off `ranges`."""
     band = check_axes("logits", logits, "(B, T, s_range, C)")[2]
     ranges = as_indices("ranges", ranges)
+    remedy = "Call get_rnnt_logprobs_joint, which needs no pruning to save memory."
+    logits = _scores.built(logits, "get_rnnt_logprobs_pruned takes only a band of them", remedy)
     indices = region_indices(symbols, boundary, ranges)
     lattice = _Lattice(_pruned.REGION_ROWS, (logits,), indices, termination_symbol, rnnt_type)
     positions, device = lattice.symbols.shape[1], logits.device

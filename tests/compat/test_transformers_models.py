@@ -1,6 +1,5 @@
 """patch() under Transformers' own Parakeet models, tiny and random."""
 
-import functools
 import importlib
 import runpy
 import sys
@@ -76,7 +75,8 @@ def test_tdt_matches_the_unpatched_model(device, options):
 def test_the_gradient_passes_through_the_joints_output(device, own_loss):
     model, seen = tiny_model("TDT", device), []
     if own_loss:  # which gets the two slices
-        model.loss_function = functools.partial(model.loss_function)
+        stock = model.loss_function
+        model.loss_function = lambda **arguments: stock(**arguments)
 
     def watch(module, states, logits):
         logits.register_hook(lambda gradient: seen.append(gradient) or 2 * gradient)
@@ -88,8 +88,11 @@ def test_the_gradient_passes_through_the_joints_output(device, own_loss):
     assert_close([seen[1], *gradients], [seen[0], *true_gradients])
 
 
-def test_tdt_takes_the_whole_logits_and_returns_the_same_output():
+@pytest.mark.parametrize("options", [{}, {"sigma": 0.05, "reduction": "sum"}], ids=str)
+def test_tdt_takes_the_whole_logits_and_returns_the_same_output(options):
     model = tiny_model("TDT", "cpu")
+    if options:
+        ours.set_loss_options(model, **options)
     before, _ = forward(model, PAD)
     ours.patch()
     ours.patch()
@@ -97,6 +100,7 @@ def test_tdt_takes_the_whole_logits_and_returns_the_same_output():
         after, _ = forward(model, PAD)
     assert list(after) == list(before) and type(after) is type(before)
     assert torch.equal(after.logits, before.logits)
+    assert_close(after.loss, before.loss)
     names = {event.name for event in profile.events()}
     assert "AddmmBackward0" in names and "SliceBackward0" not in names
 

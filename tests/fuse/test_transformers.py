@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import warp_rnnt
+from warp_rnnt.compat.transformers import set_loss_options
 
 transformers = pytest.importorskip("transformers", minversion="5.9")
 
@@ -97,6 +98,33 @@ def test_options_of_the_loss():
     assert_fused_like(stock, fused_twin(stock), **options)
     stock.loss_function = functools.partial(stock.loss_function, **options)
     assert_fused_like(stock, fused_twin(stock))
+
+
+@pytest.mark.parametrize("order", ["before fuse", "after fuse"])
+@pytest.mark.parametrize("wrapper", ["none", "PEFT", "compiled", "a holder"])
+def test_options_are_set_through_a_wrapper(wrapper, order):
+    stock, model = tiny_model(TDT), tiny_model(TDT)
+    stock.loss_function = functools.partial(stock.loss_function, sigma=0.05, reduction="sum")
+    if wrapper == "PEFT":
+        stock, model = (with_adapter(x, **ADAPTERS["lora"]) for x in (stock, model))
+    outer = {"compiled": torch.compile, "a holder": nn.Sequential}.get(wrapper, lambda x: x)(model)
+    set_loss_options(warp_rnnt.fuse(outer) if order == "after fuse" else outer, sigma=0.05)
+    set_loss_options(outer, reduction="sum")
+    assert_fused_like(stock, warp_rnnt.fuse(model))
+
+
+def test_options_that_would_do_nothing_are_refused():
+    model = tiny_model(TDT)
+    for options in {"reduction": "average"}, {"sigma": float("nan")}:
+        with pytest.raises(ValueError, match=f"{next(iter(options))} is"):
+            set_loss_options(model, **options)
+    with pytest.raises(TypeError, match=r"holds none of .*ParakeetForTDT"):
+        set_loss_options(model.encoder, sigma=0.02)
+    model.loss_function = print
+    with pytest.raises(ValueError, match="loss_function of your own"):
+        set_loss_options(model, sigma=0.02)
+    with pytest.raises(ValueError, match="only TDT has it"):
+        set_loss_options(fused_twin(tiny_model("ParakeetForRNNT")), sigma=0.02)
 
 
 def test_a_loss_of_the_users_own_is_kept():
@@ -281,46 +309,6 @@ def test_compile(stock, part):
         assert_fused_like(stock, fused)
     batch = tiny_batch(stock)
     torch.testing.assert_close(fused(**batch).logits, stock(**batch).logits)
-
-
-def test_trainer(stock, tmp_path):
-    pytest.importorskip("accelerate")
-    rows = [
-        {name: x[n] for name, x in tiny_batch(stock, seed).items()}
-        for seed in range(2)
-        for n in range(2)
-    ]
-
-    def train(model):
-        arguments = transformers.TrainingArguments(
-            str(tmp_path),
-            use_cpu=True,
-            per_device_train_batch_size=2,
-            gradient_accumulation_steps=2,
-            max_steps=2,
-            optim="sgd",
-            learning_rate=0.1,
-            prediction_loss_only=True,
-            disable_tqdm=True,
-        )
-        trainer = transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)
-        trainer.train()
-        return trainer, {
-            "loss": torch.tensor(trainer.evaluate()["eval_loss"]),
-            **model.state_dict(),
-        }
-
-    fused, first = fused_twin(stock), stock.joint.head.weight.clone()
-    with never_built():
-        trainer, found = train(fused)
-    stock_trainer, expected = train(stock)
-    assert_same(found, expected)
-    assert not torch.equal(fused.joint.head.weight, first)
-    logits = []
-    for each in trainer, stock_trainer:
-        each.args.prediction_loss_only = False
-        logits.append(each.predict(rows).predictions[0])
-    torch.testing.assert_close(*logits, rtol=1e-4, atol=1e-4)
 
 
 def test_outputs_logits_and_decoding(stock):

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from ..compat._rebind import rebind
+from ..compat._rebind import descends_from, rebind
 from ..compat.torchaudio import rnnt_loss
-from .classes import defer, descends_from
+from .classes import defer
 
 MODELS = "torchaudio's RNNT"
 

@@ -10,7 +10,9 @@ from torch import nn
 
 from .._lazy.causes import warn_not_fused
 from ..compat import k2
-from .classes import defer, descends_from
+from ..compat._rebind import descends_from
+from .classes import defer
+from .stand_in import say_once
 from .torchaudio import switch_loss
 
 MODELS = "WeNet's Transducer"

@@ -1,10 +1,16 @@
-"""Puts our functions in the place of another library's."""
+"""Recognises another library's objects, and puts our functions in the place of its own."""
 
 from __future__ import annotations
 
 import sys
 from types import ModuleType
 from typing import Mapping
+
+
+def descends_from(instance: object, package: str, *names: str) -> bool:
+    """Whether it is an instance of one of a package's classes. Nothing is imported."""
+    bases = type(instance).__mro__
+    return any(x.__name__ in names and x.__module__.split(".")[0] == package for x in bases)
 
 
 def rebind(library: ModuleType, ours: Mapping[str, object]) -> None:

@@ -3,7 +3,9 @@
 import importlib
 from types import ModuleType
 
-_NAMES = "fast_rnnt k2 nemo speechbrain torchaudio transformers warprnnt_pytorch"
+_NAMES = (
+    "fast_rnnt k2 nemo optimized_transducer speechbrain torchaudio transformers warprnnt_pytorch"
+)
 
 
 def __getattr__(name: str) -> ModuleType:

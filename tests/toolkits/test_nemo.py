@@ -2,10 +2,17 @@
 
 import copy
 import io
+import json
+import re
+import runpy
+import sys
+import types
+from pathlib import Path
 
 import lightning
 import pytest
 import sentencepiece
+import soundfile
 import torch
 from fuse.helpers import assert_same, never_built, says_once
 from nemo.collections.asr import models
@@ -24,6 +31,7 @@ from .checks import (
     step,
 )
 
+EXAMPLE = Path(__file__).parents[2] / "examples" / "finetune_nemo.py"
 MODULES = "nemo.collections.asr.modules."
 # Our class, the joint's extra outputs, the options, and NeMo's plain torch loss of that kind.
 KINDS = {
@@ -47,6 +55,7 @@ def stock_nemo(monkeypatch):
     monkeypatch.setattr(losses.RNNTLoss, "forward", vars(losses.RNNTLoss)["forward"])
     for ours, *_ in KINDS.values():
         monkeypatch.setattr(losses, ours.__name__, getattr(losses, ours.__name__))
+    monkeypatch.setattr(losses, "warprnnt", getattr(losses, "warprnnt", None), raising=False)
     # NeMo's torch losses move their tables to a GPU whether or not there is one.
     monkeypatch.setattr(torch.Tensor, "cuda", lambda tensor: tensor)
     yield
@@ -54,7 +63,9 @@ def stock_nemo(monkeypatch):
         del models.EncDecRNNTModel.joint
 
 
-def build(kind="warprnnt_numba", model="EncDecRNNTModel", loss=(), tokenizer=None, **joint):
+def build(
+    kind="warprnnt_numba", model="EncDecRNNTModel", loss=(), tokenizer=None, reduction=None, **joint
+):
     _, extra, options, _ = KINDS[kind]
     durations = {name: value for name, value in options.items() if name != "sigma"}
     config = {
@@ -88,6 +99,8 @@ def build(kind="warprnnt_numba", model="EncDecRNNTModel", loss=(), tokenizer=Non
         "decoding": {"strategy": "greedy", "greedy": {"max_symbols": 2}, **durations},
         "loss": {"loss_name": kind, f"{kind}_kwargs": {**options, **dict(loss)}},
     }
+    if reduction:
+        config["rnnt_reduction"] = reduction
     if "Hybrid" in model:
         head = {
             "feat_in": 8,
@@ -219,6 +232,92 @@ def test_change_vocabulary_keeps_the_kind_of_loss(kind, switch, name, fuse_loss_
         assert_same(found, expected, TOLERANCE)
 
 
+@pytest.mark.parametrize("switch", ["patch first", "patch last", "fuse first", "fuse last"])
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("warprnnt_numba", "EncDecRNNTBPEModel"),
+        ("tdt", "EncDecRNNTModel"),
+        ("multiblank_rnnt", "EncDecHybridRNNTCTCBPEModel"),
+    ],
+)
+def test_change_vocabulary_keeps_the_options_of_the_loss(kind, name, switch, tokenizers, tmp_path):
+    how, when = switch.split()
+    apply = warp_rnnt.fuse if how == "fuse" else lambda model: nemo.patch()
+    options = {"reduction": "mean_volume", "loss": {"fastemit_lambda": 0.5}, "fuse_loss_wer": True}
+    model = build(kind, name, tokenizer=tokenizers[0], **options)
+    if when == "first":
+        apply(model)
+    for n in (0, 1):
+        new = (tokenizers[n], "bpe") if "BPE" in name else [list("abcdefg"[n:])]
+        model.change_vocabulary(*new)
+    if when == "last":
+        apply(model)
+    if "BPE" not in name:  # NeMo leaves the old ones in the configuration
+        model.cfg.labels = model.joint.vocabulary
+    model.save_to(tmp_path / "changed.nemo")
+    found = step(model, loss_of)
+
+    nemo.patch()
+    restored = models.ASRModel.restore_from(tmp_path / "changed.nemo").train()
+    assert (restored.loss.reduction, restored.loss._loss.fastemit_lambda) == ("mean_volume", 0.5)
+    assert_same(found, step(restored, loss_of), TOLERANCE)
+
+
+@pytest.mark.parametrize("has_new_vocabulary", [False, True])
+def test_a_loss_that_the_user_sets_stays(has_new_vocabulary):
+    model = warp_rnnt.fuse(build(reduction="sum", loss={"fastemit_lambda": 0.5}))
+    if has_new_vocabulary:
+        model.change_vocabulary(list("fghij"))
+    model.loss = losses.RNNTLoss(5)
+    nemo.patch()
+    loss_of(model)
+    assert (model.loss.reduction, model.loss._loss.fastemit_lambda) == ("mean_batch", 0)
+
+
+@pytest.mark.parametrize("how", ["patch", "fuse"])
+def test_the_loss_named_warprnnt(how, monkeypatch):
+    class RNNTLoss(torch.nn.Module):
+        __module__ = "warprnnt_pytorch"
+
+        def __init__(self, blank, reduction):
+            super().__init__()
+            self.blank, self.reduction = blank, reduction
+
+    stock = build()
+    expected, config = step(stock, loss_of), build().cfg
+    config.loss.loss_name = "warprnnt"
+    if how == "patch":
+        nemo.patch()
+    else:  # where it is installed
+        monkeypatch.setattr(losses, "warprnnt", types.SimpleNamespace(RNNTLoss=RNNTLoss))
+        losses.RNNT_LOSS_RESOLVER["warprnnt"].is_available = True
+    model = models.EncDecRNNTModel(config)
+    model.load_state_dict(stock.state_dict())
+    assert_same(
+        step(warp_rnnt.fuse(model) if how == "fuse" else model, loss_of), expected, TOLERANCE
+    )
+
+
+def test_the_published_models_keep_their_classes(tokenizers):
+    for name in ("EncDecRNNTModel", "EncDecRNNTBPEModel"):
+        fused = warp_rnnt.fuse(build(model=name, tokenizer=tokenizers[0]))
+        assert fused.list_available_models() == getattr(models, name).list_available_models()
+    classes = {one.class_ for one in models.ASRModel.list_available_models()}
+    assert {models.EncDecRNNTModel, models.EncDecRNNTBPEModel} <= classes
+    assert all(x is getattr(sys.modules[x.__module__], x.__name__) for x in classes)
+
+
+def test_a_joint_from_before_nemo_1_23_is_reported():
+    model = build()
+    joint = torch.nn.Module()  # it has no joint_after_projection
+    joint.num_classes_with_blank = model.joint.num_classes_with_blank
+    model.joint = joint
+    with says_once("NeMo 1.23 or later"):
+        warp_rnnt.fuse(model)
+    assert type(model.loss._loss) is nemo.RNNTLossNumba
+
+
 @every_kind
 @sub_batches
 def test_nothing_else_changes(kind, fuse_loss_wer):
@@ -314,6 +413,40 @@ def test_lightning_trains_and_validates_a_fused_model():
         before = trainer.validate(model)[0]["val_loss"]
         trainer.fit(model)
     assert 0 < trainer.callback_metrics["val_loss"] < before
+
+
+@pytest.mark.parametrize("kind", ["warprnnt_numba", "tdt"])
+def test_the_example_trains_and_aligns(kind, tokenizers, tmp_path, monkeypatch, capsys):
+    model = build(kind, "EncDecRNNTBPEModel", tokenizer=tokenizers[1], fuse_loss_wer=True)
+    model.save_to(tmp_path / "tiny.nemo")
+    texts, lines = ["a bad cab", "a dead bee", "cede"], []
+    sounds = torch.randn(3, 16000, generator=torch.Generator().manual_seed(2)) / 10
+    for n, text in enumerate(texts):
+        soundfile.write(tmp_path / f"{n}.wav", sounds[n].numpy(), 16000, "FLOAT")
+        lines.append({"audio_filepath": str(tmp_path / f"{n}.wav"), "duration": 1, "text": text})
+    (tmp_path / "all.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    options = [f"--model={tmp_path}/tiny.nemo", f"--save={tmp_path}/tuned.nemo", "--rate=0.02"]
+    monkeypatch.setattr(sys, "argv", ["example", f"{tmp_path}/all.jsonl", "--epochs=8", *options])
+    with never_built():
+        runpy.run_path(str(EXAMPLE), run_name="__main__")
+    printed = capsys.readouterr().out
+    before, after = map(float, re.findall(r"^\w+: loss (\S+), word error", printed, re.MULTILINE))
+    assert 0 < after < 0.9 * before
+
+    tuned, expected = models.ASRModel.restore_from(tmp_path / "tuned.nemo").eval(), []
+    for sound, text in zip(sounds, texts):
+        labels = torch.tensor([tuned.tokenizer.text_to_ids(text)])
+        count = torch.tensor([labels.shape[1]])
+        encoded, frames = tuned(input_signal=sound[None], input_signal_length=torch.tensor([16000]))
+        predicted = tuned.decoder(targets=labels, target_length=count)[0]
+        logits = tuned.joint.joint(encoded.mT, predicted.mT)
+        durations = KINDS[kind][2].get("durations")
+        path = warp_rnnt.align(logits, labels, frames, count, blank=14, durations=durations)
+        pieces = zip(tuned.tokenizer.text_to_tokens(text), path.frames[0].tolist())
+        starts = [f"{0.04 * frame:.2f}" for piece, frame in pieces if piece.startswith("▁")]
+        expected += zip(starts, text.split())
+    assert len(expected) == 7
+    assert re.findall(r"^ *(\S+) s  (\S+)$", printed, re.MULTILINE) == expected
 
 
 def test_by_command():

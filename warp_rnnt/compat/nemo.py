@@ -15,6 +15,7 @@ from __future__ import annotations
 import importlib
 import inspect
 import random
+import types
 from typing import Any, Sequence
 
 import torch
@@ -34,12 +35,14 @@ from .._options import (
 )
 from .._shapes import vocabulary_of
 from .._tensors import check_floats
+from ._rebind import descends_from
 
 __all__ = ["MultiblankRNNTLossNumba", "RNNTLossNumba", "TDTLossNumba", "patch"]
 
 _NEMO_LOSSES = "nemo.collections.asr.losses.rnnt"
-# The values of NeMo's `loss_name` that build one of the three classes.
-_LOSS_NAMES = ("default", "warprnnt_numba", "tdt", "multiblank_rnnt")
+# The values of NeMo's `loss_name` that we serve.
+_LOSS_NAMES = ("default", "warprnnt", "warprnnt_numba", "tdt", "multiblank_rnnt")
+_SEEN = "_warp_rnnt_loss_restored"  # marks a joint that `change_vocabulary` made
 
 
 class _Loss(torch.nn.Module):
@@ -166,44 +169,70 @@ def _counterpart(loss: Any) -> Any:
 
 def _switch_criterion(criterion: Any) -> None:
     """`criterion` is NeMo's RNNTLoss, which holds the loss itself and adds its own reductions."""
-    if not isinstance(criterion._loss, _Loss):
-        criterion._loss = _counterpart(criterion._loss)
+    loss = criterion._loss
+    if descends_from(loss, "warprnnt_pytorch", "RNNTLoss"):
+        criterion._loss = RNNTLossNumba(loss.blank, loss.reduction)
+    elif not isinstance(loss, _Loss):
+        criterion._loss = _counterpart(loss)
     if isinstance(criterion._loss, _Loss):
         criterion._force_float32 = False
 
 
-def _switch_model(model: Any) -> None:
-    """Give a NeMo model our loss, of the kind that its configuration names.
+def _has_new_vocabulary(model: Any) -> bool:
+    """Whether `change_vocabulary` has run since the last call.
 
-    NeMo's `change_vocabulary` forgets the kind: it leaves a TDT or multi-blank model with the plain
-    loss, or with a duration's column as its blank.
+    It may have run before we were imported. It deletes these three modules and adds new ones in
+    this order, whereas the constructor adds the decoder first, and an assignment moves nothing.
+    """
+    parts, joint = ["joint", "decoder", "loss"], model._modules["joint"]
+    if [name for name in model._modules if name in parts] != parts or _SEEN in vars(joint):
+        return False
+    vars(joint)[_SEEN] = True
+    return True
+
+
+def _switch_model(model: Any) -> None:
+    """Give a NeMo model our loss, with the options that its configuration has.
+
+    NeMo's `change_vocabulary` forgets the reduction, and in BPE models the loss's name and options.
+    In other models it leaves TDT with a duration's column as its blank. Only these defaults are
+    replaced, so a loss that the user has set stays.
     """
     joint, criterion = model._modules.get("joint"), model._modules.get("loss")
-    if joint is None or not hasattr(criterion, "_force_float32"):
+    if joint is None or not descends_from(criterion, "nemo", "RNNTLoss"):
         return
     _switch_criterion(criterion)
-    loss, extra, last = criterion._loss, joint.num_extra_outputs, joint.num_classes_with_blank - 1
+    loss, is_new = criterion._loss, _has_new_vocabulary(model)
+    if is_new and criterion.reduction == "mean_batch":
+        criterion.reduction = model.cfg.get("rnnt_reduction", "mean_batch")
+    extra, last = getattr(joint, "num_extra_outputs", 0), joint.num_classes_with_blank - 1
+    is_plain = isinstance(loss, RNNTLossNumba)
+    is_default = is_plain and not (loss.fastemit_lambda or loss.clamp)
     is_misplaced = isinstance(loss, TDTLossNumba) and loss.blank == last
-    if extra and (is_misplaced or isinstance(loss, RNNTLossNumba)):
+    if (is_new and is_default) or (extra and (is_plain or is_misplaced)):
         section = model.cfg.get("loss") or {}
-        name = str(section.get("loss_name"))
-        if name.startswith(("tdt", "multiblank")):
+        name = section.get("loss_name", "default")
+        name = "warprnnt_numba" if name == "default" else name
+        if is_new or name.startswith(("tdt", "multiblank")):
             blank = last - extra if name.startswith("tdt") else last
-            options = section.get(f"{name}_kwargs")
-            resolve = importlib.import_module(_NEMO_LOSSES).resolve_rnnt_loss
-            criterion._blank, criterion._loss = blank, _counterpart(resolve(name, blank, options))
+            options = {"loss_name": name, "loss_kwargs": section.get(f"{name}_kwargs")}
+            configured = importlib.import_module(_NEMO_LOSSES).RNNTLoss(blank, **options)
+            _switch_criterion(configured)
+            # In place, since a joint with `fuse_loss_wer` holds this criterion too.
+            criterion._blank, criterion._loss = blank, configured._loss
+            criterion._force_float32 = configured._force_float32
 
 
 def patch() -> None:
     """Make NeMo's models train with these classes, even those that are already built.
 
-    They then need no Numba, and their logits are not copied to float32.
+    They then need no Numba or warprnnt_pytorch, and their logits are not copied to float32.
     """
     losses = importlib.import_module(_NEMO_LOSSES)
     if getattr(losses, "RNNTLossNumba", None) is RNNTLossNumba:
         return
-    vars(losses).update(_CLASSES)
-    for name in _LOSS_NAMES:
+    vars(losses).update(_CLASSES, warprnnt=types.SimpleNamespace(RNNTLoss=RNNTLossNumba))
+    for name in losses.RNNT_LOSS_RESOLVER.keys() & _LOSS_NAMES:
         entry = losses.RNNT_LOSS_RESOLVER[name]
         entry.is_available, entry.min_version = True, None
     stock = losses.RNNTLoss.forward

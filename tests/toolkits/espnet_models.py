@@ -1,4 +1,4 @@
-"""Tiny models of ESPnet's two transducer tasks, and their training step."""
+"""Tiny models of ESPnet's transducer tasks, and their training step."""
 
 import runpy
 import sys
@@ -58,13 +58,64 @@ def asr(big_blanks=()):
     )
 
 
+def parts():
+    from espnet2.asr.decoder.transducer_decoder import TransducerDecoder
+    from espnet2.asr.encoder.transformer_encoder import TransformerEncoder
+
+    torch.manual_seed(0)
+    return {
+        "vocab_size": len(TOKENS),
+        "token_list": TOKENS,
+        "encoder": TransformerEncoder(16, 8, 2, 8, 1),
+        "decoder": TransducerDecoder(len(TOKENS), hidden_size=8),
+        "preencoder": None,
+        "postencoder": None,
+        **NO_FRONTEND,
+    }
+
+
+def slu():
+    from espnet2.asr.ctc import CTC
+    from espnet2.slu.espnet_model import ESPnetSLUModel
+
+    return ESPnetSLUModel(
+        **parts(), ctc=CTC(len(TOKENS), 8), joint_network=joint_network(len(TOKENS), "tanh")
+    )
+
+
+def st():
+    from espnet2.st.espnet_model import ESPnetSTModel
+
+    return ESPnetSTModel(
+        **parts(),
+        **dict.fromkeys(["hier_encoder", "md_encoder", "extra_mt_encoder", "ctc", "st_ctc"]),
+        **dict.fromkeys(["extra_asr_decoder", "extra_mt_decoder"]),
+        st_joint_network=joint_network(len(TOKENS), "tanh"),
+        src_vocab_size=len(TOKENS),
+        src_token_list=TOKENS,
+        report_bleu=False,
+    )
+
+
+def espnet1(**options):
+    """All that follows the encoder and the decoder. ESPnet 1's whole model needs Chainer."""
+    from espnet.nets.pytorch_backend.transducer.transducer_tasks import TransducerTasks
+
+    torch.manual_seed(0)
+    return TransducerTasks(16, 8, 12, len(TOKENS), **{"training": True, **options})
+
+
 def features():
     return torch.randn(2, 48, 16, generator=torch.Generator().manual_seed(2))
 
 
 def loss_of(model):
     text = torch.tensor([[3, 4, 4, 3, 3, 4, 3], [4, 3, 4, 4, 3, -1, -1]])
-    return model(features(), torch.tensor([48, 40]), text, torch.tensor([7, 5]))[0]
+    frames, counts = torch.tensor([48, 40]), torch.tensor([7, 5])
+    if type(model).__name__ == "TransducerTasks":
+        states = torch.randn(2, 8, 8, generator=torch.Generator().manual_seed(3))
+        return sum(model(features(), [features().flip(1)], states, text, frames, [frames]))
+    return model(features(), frames, text, counts)[0]
 
 
 if __name__ == "__main__":  # ESPnet's own command for a task, which must build no logits

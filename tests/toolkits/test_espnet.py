@@ -1,4 +1,4 @@
-"""ESPnet's `asr` and `asr_transducer` tasks. `nox -s toolkits` runs this.
+"""ESPnet's transducers. `nox -s toolkits` runs this.
 
 ESPnet's plain loss, warprnnt_pytorch, is on no package index, and its multi-blank one needs a GPU.
 So the stock models run on torchaudio's loss, and on ours with all the logits built.
@@ -17,7 +17,7 @@ import warp_rnnt
 
 from . import espnet_models
 from .checks import assert_nothing_else_changes, assert_trains_fused, run_python, step
-from .espnet_models import TOKENS, asr, asr_transducer, features, loss_of
+from .espnet_models import TOKENS, asr, asr_transducer, espnet1, features, loss_of, slu, st
 
 
 class RNNTLoss(torch.nn.Module):
@@ -58,6 +58,31 @@ def decode(model):
 )
 def test_nothing_else_changes(build):
     assert_nothing_else_changes(build(), loss_of, decode)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [slu, st, espnet1, lambda: espnet1(aux_transducer_loss=True, ctc_loss=True)],
+    ids=["slu", "st", "ESPnet 1", "ESPnet 1 with auxiliary losses"],
+)
+def test_the_other_tasks(build):
+    assert_trains_fused(warp_rnnt.fuse(build()), loss_of, step(build(), loss_of))
+
+
+def test_espnet_1_decodes_with_no_loss():
+    assert not hasattr(warp_rnnt.fuse(espnet1(training=False)), "transducer_loss")
+
+
+def test_the_other_tasks_by_command():
+    """Here nothing stands in for warprnnt_pytorch."""
+    program = (
+        f"from {espnet_models.__name__} import asr, espnet1, loss_of, slu, st\n"
+        "from fuse.helpers import never_built\n"
+        "for model in slu(), st(), espnet1(), asr([2, 4]):\n"
+        "    with never_built():\n"
+        "        loss_of(model).backward()"
+    )
+    assert run_python("-c", program).count("warp-rnnt: called fuse on") == 4
 
 
 def test_fastemit_with_no_warprnnt_pytorch(monkeypatch):

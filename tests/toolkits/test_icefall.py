@@ -1,4 +1,4 @@
-"""icefall's four recipes that call torchaudio's loss. `nox -s toolkits` runs this.
+"""icefall's recipes that call torchaudio or optimized_transducer. `nox -s toolkits` runs this.
 
 They use k2 only to pad the labels. PyPI has no k2 for a torch that `fuse` runs on, so a few lines
 stand in for that here. test_k2.py trains the pruned recipes with the real one.
@@ -10,10 +10,19 @@ from unittest import mock
 
 import pytest
 import torch
+import torchaudio
+from fuse.helpers import assert_same
 
 import warp_rnnt
+from warp_rnnt.compat import optimized_transducer
 
-from .checks import assert_fused_by_command, assert_nothing_else_changes, step
+from .checks import (
+    TOLERANCE,
+    assert_fused_by_command,
+    assert_nothing_else_changes,
+    run_python,
+    step,
+)
 from .sources import import_recipe
 
 pytestmark = pytest.mark.usefixtures("stock_torchaudio")
@@ -105,6 +114,37 @@ def test_a_pruned_recipe_is_told_its_switch():
         pruned = model.Transducer(Encoder(4, 8), mock.Mock(), torch.nn.Linear(8, 7))
     with pytest.raises(TypeError, match=r"compat\.k2\.patch"):
         warp_rnnt.fuse(pruned)
+
+
+def build_optimized():
+    model, decoder, joiner = modules_of(
+        "librispeech/ASR/transducer_stateless", "model", "decoder", "joiner"
+    )
+    torch.manual_seed(0)
+    with mock.patch.object(model, "EncoderInterface", Encoder):
+        parts = Encoder(4, 8), decoder.Decoder(7, 8, blank_id=0, context_size=2)
+        return model.Transducer(*parts, joiner.Joiner(8, 7))
+
+
+def test_a_recipe_that_calls_optimized_transducer(monkeypatch):
+    """tests/compat has that library's own results. Here, torchaudio's loss of the same model."""
+    program = f"from {__name__} import build_optimized, loss_of, step\n"
+    printed = run_python("-c", program + "print(step(build_optimized(), loss_of)['loss'].item())")
+    assert "warp-rnnt: our loss is in use" in printed
+
+    def padded(logits, targets, logit_lengths, target_lengths, blank, reduction, **others):
+        assert not any(others.values())
+        whole = logits.new_zeros(2, 9, 4, 7)
+        whole[0], whole[1, :6, :3] = logits[:36].view(9, 4, 7), logits[36:].view(6, 3, 7)
+        indices = targets, logit_lengths.int(), target_lengths
+        return torchaudio.functional.rnnt_loss(whole, *indices, blank, reduction=reduction)
+
+    steps = []
+    for library in types.SimpleNamespace(transducer_loss=padded), optimized_transducer:
+        monkeypatch.setitem(sys.modules, "optimized_transducer", library)
+        steps.append(step(build_optimized(), loss_of))
+    assert_same(steps[1], steps[0], TOLERANCE)
+    assert float(printed.split()[0]) == pytest.approx(steps[0]["loss"].item(), rel=TOLERANCE)
 
 
 def test_by_command():

@@ -38,6 +38,9 @@ class Resolution:
     search: Search | None = None  # for a GPU
 
 
+# Called when a device is first used. `run` learns by this that its command has used our losses.
+first_use_callbacks: list[Callable[[], None]] = []
+
 _resolved: dict[torch.device, Resolution] = {}
 _warned: set[str] = set()
 _lock = threading.RLock()
@@ -97,6 +100,8 @@ def resolve(device: torch.device, announce: Callable[[str], None] = lambda _: No
         found = _resolved.get(device)
         if found is None:
             found = _resolved[device] = _resolve(device, announce)
+            for callback in first_use_callbacks:
+                callback()
         elif found.search and found.search.postponed:
             found = _resolved[device] = _run(found.search, announce)
         return found

@@ -1,6 +1,9 @@
 """The doctor: run for real on made-up machines, and its diagnosis of GPUs that cannot be faked."""
 
 import json
+import os
+import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +12,7 @@ from machines.fake_machine import CRASH, WINDOWS
 import warp_rnnt
 from warp_rnnt._install import doctor, worker
 from warp_rnnt._install.doctor import Check, Survey
+from warp_rnnt._install.installed import find_installed
 from warp_rnnt._install.selection.machine import Machine, Torch
 
 
@@ -23,7 +27,7 @@ def report(fake):
 def test_a_healthy_machine_without_a_gpu(fake):
     fake.amd(100306)  # a display chip is no reason to want another torch
     fake.env["HIP_VISIBLE_DEVICES"] = "" if getattr(torch.version, "hip", None) else "0"
-    fake.install("cu121", folder="site/warp_rnnt_old", version="0.9.0")
+    fake.install("cu121")
     done = fake.warp_rnnt("doctor")
     lines = done.stdout.splitlines()
     assert (done.returncode, lines[-1]) == (0, "Nothing to fix."), done.stdout
@@ -31,9 +35,38 @@ def test_a_healthy_machine_without_a_gpu(fake):
     for words in (
         str(torch.__version__),
         "cpu: correct, using the CPU library",
-        "old: it is version 0.9.0",
+        "cu121: ",
     ):
         assert words in done.stdout
+
+
+def test_an_unusable_variant_needs_a_fix_even_with_no_gpu(fake):
+    fake.install("cu118")
+    fake.install("cu121", version="0.9.0")
+    fake.install("cu121", folder="site/warp_rnnt_old", version="0.8.0")
+    next(x for x in fake.install("cu130").iterdir() if x.suffix != ".json").write_bytes(b"")
+    found = Survey(Machine(), {}, "", [], [])
+    installed = find_installed([fake.site])
+    stale, damaged, unknown = doctor.find_fixes(found, installed, [Check("cpu")], None)
+    assert "it is version 0.9.0" in stale and "warp-rnnt-cu121==" in stale
+    assert "truncated" in damaged and "warp-rnnt-cu130==" in damaged
+    assert "warp_rnnt_old" in unknown and unknown.endswith("Uninstall it.")
+    # The loader's own fix for a GPU already names it.
+    slow = Check("cuda:0", backend="portable", fix=f"cu121: {installed[1].fault}")
+    assert doctor.find_fixes(found, installed[:2], [slow], None) == [slow.fix]
+
+
+def test_imported_from_a_zip(bare):
+    bare.warp_rnnt("--help")  # which puts the package in place
+    archive = bare.root / "warp_rnnt.zip"
+    with zipfile.ZipFile(archive, "w") as file:
+        for folder, _, names in os.walk(bare.site, followlinks=True):
+            for path in (Path(folder, name) for name in names if not name.endswith(".pyc")):
+                file.write(path, path.relative_to(bare.site))
+    bare.env["PYTHONPATH"] = str(archive)
+    no_torch, fix = report(bare)["fixes"]
+    assert no_torch.startswith("torch is not installed")
+    assert fix.startswith(f"warp_rnnt is imported from the archive {archive}")
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ from .selection.choice import choose, old_torch, torch_faults
 from .selection.fields import SelectionError
 from .selection.machine import Machine, list_gpus, read_torch
 from .selection.probe import probe, run_child, torch_on_disk
-from .selection.rules import OVERRIDE, Matrix, read_override
+from .selection.rules import OVERRIDE, PTX, SOURCE, Matrix, read_override
 from .selection.targets import is_display_chip, show_level
 
 # Importing torch from a cold network disk can take a minute, and so can compiling PTX.
@@ -179,6 +179,13 @@ def find_fixes(
     """Everything that needs doing, in the order to do it in."""
     machine = found.machine
     fixes = [*found.driver_faults, old_torch(machine) or found.torch_fault, *_leftovers()]
+    archive = next((x for x in GENERATED.parents if os.path.isfile(x)), None)
+    if archive:
+        fixes.append(
+            f"warp_rnnt is imported from the archive {archive}, from which its library cannot be "
+            "loaded. Install the wheel, or unpack it into a folder."
+        )
+        return list(filter(None, fixes))
     try:
         matrix = advice.load_matrix()
         read_override(override, [*matrix.names, *(one.name for one in installed)])
@@ -205,7 +212,19 @@ def find_fixes(
                 f"The loss failed on {check.device}: {check.error}. If other torch code works "
                 "there, report this with the output of `python -m warp_rnnt doctor --json`."
             )
+    said = "\n".join(fixes)
+    fixes += [_repair(x, matrix) for x in installed if x.damage() and x.damage() not in said]
     return list(dict.fromkeys(filter(None, fixes)))
+
+
+def _repair(one: Installed, matrix: Matrix) -> str:
+    """For an unusable variant. Even if no GPU here needs it, a job's GPU may."""
+    cause = f"The variant in {one.folder} cannot be used: {one.damage()}."
+    if one.name in (PTX, SOURCE):
+        return f"{cause}\n{advice.repair_package()}"
+    if one.name not in matrix.wheels:
+        return f"{cause} Uninstall it."
+    return f"{cause} Uninstall it, or {advice._fix_by_pip(f'warp-rnnt-{one.name}')}"
 
 
 def _find_notes(checks: Sequence[Check]) -> list[str]:

@@ -14,10 +14,10 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-import lightning
+import lightning  # type: ignore[import-not-found]
 import torch
-from nemo.collections.asr.models import ASRModel, EncDecRNNTModel
-from omegaconf import DictConfig
+from nemo.collections.asr.models import ASRModel, EncDecRNNTModel  # type: ignore[import-not-found]
+from omegaconf import DictConfig  # type: ignore[import-not-found]
 
 import warp_rnnt
 

@@ -13,7 +13,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-import jiwer
+import jiwer  # type: ignore[import-not-found]
 import peft
 import torch
 import transformers

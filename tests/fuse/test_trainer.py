@@ -73,6 +73,7 @@ def trainer_of(model, rows, folder, size, steps, kind=None, **options):
         learning_rate=1.0,
         max_grad_norm=0.0,
         logging_steps=1,  # or the reported loss is one rank's
+        eval_on_start=True,  # after `evaluate()`, Accelerate would leave DDP out
         save_strategy="no",
         disable_tqdm=True,
         **options,
@@ -84,10 +85,10 @@ def trainer_of(model, rows, folder, size, steps, kind=None, **options):
 def assert_takes_the_step(trainer, expected):
     trained = {name: x for name, x in trainer.model.named_parameters() if x.requires_grad}
     before = {name: x.detach().clone() for name, x in trained.items()}
-    evaluated = trainer.evaluate()["eval_loss"]
     found = {"loss": torch.tensor(trainer.train().training_loss)}
     found.update({name: before[name] - x.detach() for name, x in trained.items()})
     assert_same(found, expected, 1e-4)
+    evaluated = trainer.state.log_history[0]["eval_loss"]
     assert evaluated == pytest.approx(expected["loss"].item(), rel=1e-5)
 
 
@@ -149,6 +150,8 @@ def test_predict_gives_the_stock_logits(tmp_path):
 
 def on_a_rank(folder):
     """patch() lasts, so it is last."""
+    warp_rnnt.fuse(build(TDT))
+    assert "transformers.trainer" not in sys.modules  # so it is patched as it is imported
     cases = [x for x in CASES if hasattr(transformers, x[0])]
     for how, kind, options in [*(("fuse", *x) for x in cases), *(("patch", *x) for x in cases)]:
         if how == "patch" and kind in NEMOTRON:
@@ -171,16 +174,6 @@ def test_two_ranks_after_fuse_and_after_patch(tmp_path):
     command = [*launch, "-m", __name__, str(tmp_path)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1200)
     assert done.stdout.count("every case passed") == 2, done.stderr[-6000:]
-
-
-def test_trainer_is_patched_when_it_is_imported_later():
-    program = (
-        "import sys, warp_rnnt; warp_rnnt.compat.transformers.patch()\n"
-        "assert 'transformers.trainer' not in sys.modules\n"
-        "from transformers import Trainer\n"
-        "assert hasattr(Trainer.compute_loss, '__wrapped__')"
-    )
-    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from nemo.collections.asr.models import ASRModel, EncDecRNNTModel  # type: ignor
 from omegaconf import DictConfig  # type: ignore[import-not-found]
 
 import warp_rnnt
+from warp_rnnt.compat.nemo import patch
 
 
 def data_config(model: Any, options: argparse.Namespace, shuffle: bool) -> DictConfig:
@@ -93,7 +94,7 @@ def main() -> None:
         parser.error(f"--save: {options.save} must be a file in a folder that exists")
 
     lightning.seed_everything(0)
-    warp_rnnt.compat.nemo.patch()  # so that the model can be built without Numba
+    patch()  # so that the model can be built without Numba
     load = ASRModel.restore_from if options.model.endswith(".nemo") else ASRModel.from_pretrained
     model = load(options.model)
     is_multiblank = bool(model.cfg.get("decoding", {}).get("big_blank_durations"))

@@ -168,9 +168,8 @@ def _label_lengths(loss: Any, labels: Tensor, config: Any) -> Tensor:
     """As the model that calls `loss` counts them. Each pads its labels in its own way."""
     if loss is not NemotronAsrLoss:
         padding = config.pad_token_id if loss is ParakeetForTDTLoss else config.blank_token_id
-        is_label: Tensor = labels != padding
-        return is_label.sum(-1)
-    is_label = (labels >= 0) & (labels != config.blank_token_id)
+        return labels.ne(padding).sum(-1)
+    is_label: Tensor = (labels >= 0) & (labels != config.blank_token_id)
     if config.pad_token_id is not None:
         is_label &= labels != config.pad_token_id
     return (is_label.flip(-1).cumsum(-1) > 0).sum(-1)
@@ -187,8 +186,9 @@ def _chosen_loss(model: Any) -> tuple[Any, dict[str, Any]]:
     # Transformers finds a loss by the class's name, so Nemotron and most subclasses get none.
     if not (is_overridden or hasattr(model, "_loss_function") or model.loss_type):
         return None, {}
-    loss, options = model.loss_function, {}
-    while type(loss) is functools.partial and not loss.args:
+    loss: Any = model.loss_function
+    options: dict[str, Any] = {}
+    while isinstance(loss, functools.partial) and not loss.args:
         loss, options = loss.func, {**loss.keywords, **options}
     return loss, options
 

@@ -25,7 +25,8 @@ from warp_rnnt.compat.nemo import patch
 
 def data_config(model: Any, options: argparse.Namespace, shuffle: bool) -> DictConfig:
     source = {"manifest_filepath": str(options.manifest), "sample_rate": model.cfg.sample_rate}
-    return DictConfig({**source, "batch_size": options.batch, "shuffle": shuffle})
+    batches = {"batch_size": options.batch, "shuffle": shuffle}
+    return DictConfig({**source, **batches, "use_start_end_token": False})
 
 
 def train(model: Any, options: argparse.Namespace) -> None:
@@ -63,7 +64,8 @@ def print_word_times(model: Any, batch: list[torch.Tensor]) -> None:
     indices = labels, frames_lengths, labels_lengths
     path = warp_rnnt.align(logits, *indices, blank=model.decoder.blank_idx, durations=durations)
 
-    seconds = model.cfg.preprocessor.window_stride * model.encoder.subsampling_factor
+    hop = model.preprocessor.featurizer.hop_length * model.encoder.subsampling_factor
+    seconds = hop / model.cfg.sample_rate
     for tokens, frames, count in zip(
         labels.tolist(), path.frames.tolist(), labels_lengths.tolist()
     ):

@@ -333,6 +333,8 @@ def test_align(device):
     with never_built():
         found = warp_rnnt.align(fused(**batch).logits, *indices, **options)
     torch.testing.assert_close(found, warp_rnnt.align(stock(**batch).logits, *indices, **options))
+    with pytest.raises(ValueError, match="durations"):
+        warp_rnnt.align(fused(**batch).logits, *indices, blank=BLANK)
 
 
 def test_save_pretrained_writes_the_same_files(stock, tmp_path):

@@ -1,6 +1,7 @@
 """NeMo's own training step, patched and fused, on tiny models. `nox -s nemo` runs this."""
 
 import copy
+import functools
 import io
 import json
 import re
@@ -14,11 +15,12 @@ import pytest
 import sentencepiece
 import soundfile
 import torch
-from fuse.helpers import assert_same, never_built, says_once
+from fuse.helpers import assert_same, gradients, never_built, says_once
 from nemo.collections.asr import models
 from nemo.collections.asr.losses import rnnt as losses
 from nemo.collections.common.parts.adapter_modules import LinearAdapterConfig
 from omegaconf import OmegaConf
+from torch.utils.checkpoint import checkpoint
 
 import warp_rnnt
 from warp_rnnt.compat import nemo
@@ -310,9 +312,8 @@ def test_the_published_models_keep_their_classes(tokenizers):
 
 def test_a_joint_from_before_nemo_1_23_is_reported():
     model = build()
-    joint = torch.nn.Module()  # it has no joint_after_projection
-    joint.num_classes_with_blank = model.joint.num_classes_with_blank
-    model.joint = joint
+    old = {"__module__": "nemo.collections", "num_classes_with_blank": 6}
+    model.joint = type("RNNTJoint", (torch.nn.Module,), old)()  # with no joint_after_projection
     with says_once("NeMo 1.23 or later"):
         warp_rnnt.fuse(model)
     assert type(model.loss._loss) is nemo.RNNTLossNumba
@@ -384,6 +385,80 @@ def test_an_adapter_added_after_fuse_is_obeyed_and_reported():
         torch.nn.init.normal_(one.joint.adapter_layer["new"].module[-1].weight)
     with says_once("layer_norm"):
         assert_same(step(model, loss_of), step(stock, loss_of), TOLERANCE)
+
+
+def joint_step(model, **options):
+    """The joint's own results, the sizes of the batches that it joined, and the gradients."""
+    sizes = []
+    encoded, frames = model(input_signal=audio()[0], input_signal_length=audio()[1])
+    labels, counts = torch.tensor([[0, 3, 4], [2, 2, 0], [1, 0, 0]]), torch.tensor([3, 2, 1])
+    inputs = {"encoder_lengths": frames, "transcripts": labels, "transcript_lengths": counts}
+    predicted = model.decoder(targets=labels, target_length=counts)[0]
+    with model.joint.loss.register_forward_hook(lambda _, __, costs: sizes.append(len(costs))):
+        loss, *rates = model.joint(
+            encoder_outputs=encoded, decoder_outputs=predicted, **inputs, **options
+        )
+    return rates, sizes, gradients(model, loss)
+
+
+@pytest.mark.parametrize("reduction", ["mean_batch", "mean_volume", "mean", "sum"])
+def test_a_joint_that_has_fused_takes_the_whole_batch(reduction):
+    stock, model = (build("tdt", fuse_loss_wer=True, reduction=reduction).eval() for _ in range(2))
+    stock.loss._loss = losses.resolve_rnnt_loss("tdt_pytorch", 5, dict(KINDS["tdt"][2]))
+    for one in (stock, model):
+        torch.nn.init.ones_(one.joint.joint_net[-1].bias[:2])  # or a blank would always win
+    options = {"compute_wer": True, "keep_hypotheses": True}
+    true_rates, _, expected = joint_step(stock, **options)
+    warp_rnnt.fuse(model)
+    for true_sizes in [2, 1], [3], [3]:
+        with never_built():
+            rates, sizes, found = joint_step(model, **options)
+        assert (sizes, rates) == (true_sizes, true_rates)
+        assert_same(found, expected, TOLERANCE)
+        texts = [[x.text for x in one.joint.get_hypotheses()] for one in (stock, model)]
+        assert texts[0] == texts[1] and any(texts[0])
+    assert joint_step(model)[:2] == ([None] * 3, [3])
+    assert model.joint.fused_batch_size == 2
+    assert model.cfg.joint == stock.cfg.joint == model.joint.to_config_dict()
+
+
+@pytest.mark.parametrize("change", ["an adapter", "clamp after a log-softmax"])
+def test_a_joint_that_stops_fusing_returns_to_sub_batches(change):
+    def set_change(model, is_on):
+        model.joint.set_enabled_adapters(enabled=is_on and change == "an adapter")
+        model.loss._loss.clamp = 0.02 if is_on and change != "an adapter" else 0
+
+    stock, model = (build(fuse_loss_wer=True, reduction="sum").eval() for _ in range(2))
+    warp_rnnt.fuse(model)
+    nemo.patch()
+    for one in (stock, model):
+        torch.manual_seed(0)
+        one.joint.add_adapter("new", LinearAdapterConfig(in_features=12, dim=4))
+    steps = [(False, [2, 1]), (False, [3]), (True, [2, 1]), (True, [2, 1])]
+    with says_once(""):
+        for is_on, true_sizes in [*steps, *steps[:2]]:
+            set_change(stock, is_on), set_change(model, is_on)
+            _, sizes, found = joint_step(model)
+            assert sizes == true_sizes
+            assert_same(found, joint_step(stock)[2], TOLERANCE)
+
+
+def test_a_checkpoint_around_the_joint_repeats_its_batches():
+    options = {"fuse_loss_wer": True, "jointnet": {"dropout": 0.5}}
+    plain, model = (warp_rnnt.fuse(build(**options)) for _ in range(2))
+    model.joint.forward = functools.partial(checkpoint, model.joint.forward, use_reentrant=False)
+    for _ in range(2):
+        assert_trains_fused(model, loss_of, step(plain, loss_of))
+
+
+def test_tdt_logits_are_refused_without_durations():
+    model = warp_rnnt.fuse(build("tdt"))
+    model.change_vocabulary(list("abcdefg"))
+    logits = model.joint.joint(torch.randn(1, 4, 8), torch.randn(1, 3, 8))
+    with pytest.raises(ValueError, match="durations"):
+        warp_rnnt.align(
+            logits, torch.tensor([[0, 1]]), torch.tensor([4]), torch.tensor([2]), blank=7
+        )
 
 
 def test_a_sampled_joint_is_reported():

@@ -23,12 +23,6 @@ _TOOLKIT = "_warp_rnnt_toolkit"  # the attribute in which a model, and its pickl
 _DURATIONS = "_tdt_durations"  # the attribute in which a TDT model's joint keeps them
 
 
-def descends_from(module: nn.Module, package: str, *names: str) -> bool:
-    """Whether `module` is an instance of one of a package's classes. Nothing is imported."""
-    bases = type(module).__mro__
-    return any(x.__name__ in names and x.__module__.split(".")[0] == package for x in bases)
-
-
 def defer(
     joint: nn.Module | None, method: str = "forward", durations: Sequence[int] | None = None
 ) -> None:

@@ -13,7 +13,6 @@ from ..compat._rebind import descends_from
 from ..compat.nemo import _counterpart
 from ..compat.warprnnt_pytorch import RNNTLoss
 from .classes import defer
-from .stand_in import say_once
 
 MODELS = (
     "ESPnet's ESPnetASRTransducerModel; ESPnetASRModel with a joint network, and its SLU and ST "
@@ -40,7 +39,9 @@ def knows(module: nn.Module) -> bool:
 
 def switch(model: Any) -> None:
     if getattr(model, "use_k2_pruned_loss", False):
-        warn_not_fused(model, "use_k2_pruned_loss prunes them", "Only its loss is replaced.")
+        warn_not_fused(
+            model, "it uses the pruned loss (use_k2_pruned_loss)", "Only its loss is replaced."
+        )
         if importlib.util.find_spec("k2") is not None:  # decoding needs none
             k2.patch()
         return

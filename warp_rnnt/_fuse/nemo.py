@@ -6,10 +6,11 @@ from typing import Any
 
 from torch import nn
 
+from .._lazy.causes import warn_not_fused
 from ..compat._rebind import descends_from
 from ..compat.nemo import _switch_model
 from .classes import defer
-from .stand_in import say_once
+from .nemo_batches import take_whole_batches
 
 MODELS = "NeMo's EncDecRNNTModel and its subclasses (BPE, hybrid, TDT, multi-blank, HAT)"
 
@@ -21,13 +22,17 @@ def knows(module: nn.Module) -> bool:
 def switch(model: Any) -> None:
     _switch_model(model)
     _list_stock_classes(type(model))
-    if descends_from(model.joint, "nemo", "SampledRNNTJoint"):
-        say_once(model.joint, "it trains on a sample of the vocabulary")
-    elif not hasattr(model.joint, "joint_after_projection"):
-        say_once(model.joint, "fuse needs NeMo 1.23 or later. Upgrade nemo_toolkit")
+    joint = getattr(model.joint, "_orig_mod", model.joint)  # within torch.compile's wrapper
+    if descends_from(joint, "nemo", "SampledRNNTJoint"):
+        warn_not_fused(joint, "it trains on a sample of the vocabulary", "Use RNNTJoint.")
+    elif descends_from(joint, "nemo", "RNNTJoint") and not hasattr(joint, "joint_after_projection"):
+        warn_not_fused(joint, "fuse needs NeMo 1.23 or later", "Upgrade nemo_toolkit.")
     else:
-        # Not `forward`: with `fuse_loss_wer`, that calls the loss too, on one sub-batch at a time.
-        defer(model.joint, "joint_after_projection")
+        loss = getattr(model._modules.get("loss"), "_loss", None)
+        # Not `forward`: with `fuse_loss_wer`, that calls the loss too.
+        defer(joint, "joint_after_projection", getattr(loss, "durations", None))
+        if hasattr(type(joint), "_fused_method"):
+            take_whole_batches(type(joint))
 
 
 def _list_stock_classes(fused: Any) -> None:

@@ -20,5 +20,5 @@ def knows(module: nn.Module) -> bool:
 
 
 def switch(model: Any) -> None:
-    defer(model.joint)
+    defer(model.joint, durations=getattr(model.config, "durations", None))
     _switch_model(model)

@@ -12,7 +12,6 @@ from .._lazy.causes import warn_not_fused
 from ..compat import k2
 from ..compat._rebind import descends_from
 from .classes import defer
-from .stand_in import say_once
 from .torchaudio import switch_loss
 
 MODELS = "WeNet's Transducer"
@@ -27,7 +26,7 @@ def switch(model: Any) -> None:
         defer(model.joint)
         switch_loss()
         return
-    warn_not_fused(model, "enable_k2 prunes them", "Only its loss is replaced.")
+    warn_not_fused(model, "it uses the pruned loss (enable_k2)", "Only its loss is replaced.")
     if importlib.util.find_spec("k2") is None:
         sys.modules["k2"] = k2  # WeNet's Transducer takes only the losses from it
     k2.patch()

@@ -1,0 +1,74 @@
+"""Gives a fused NeMo joint its whole batch at once.
+
+With `fuse_loss_wer`, the joint's `forward` computes the loss and the word error rate on sub-batches
+of a few utterances, to save the logits' memory. A joint that builds no logits only loses time so.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .._lazy.causes import WouldBuild, is_in_backward, watching
+
+
+@dataclass
+class _History:
+    fuses: bool = False  # whether the joint's last batch built no logits
+    was_whole: bool = False  # whether that batch was taken whole
+
+
+_histories: weakref.WeakKeyDictionary[Any, _History] = weakref.WeakKeyDictionary()
+
+
+def take_whole_batches(fused: Any) -> None:
+    """`fused` is our subclass of a joint. A `forward` that is not NeMo's own is left alone."""
+    owner = next(x for x in fused.__mro__ if "forward" in vars(x))
+    if "_fused_method" in vars(owner) or owner.__qualname__ != "RNNTJoint":
+        return
+
+    @functools.wraps(owner.forward)
+    def forward(joint: Any, *arguments: Any, **keywords: Any) -> Any:
+        stock = super(fused, joint).forward
+        has_loss = joint.fuse_loss_wer and joint.loss is not None
+        if arguments or not has_loss or keywords.get("decoder_outputs") is None:
+            return stock(*arguments, **keywords)
+        return _loss_and_error_rate(joint, stock, keywords)
+
+    fused.forward = forward
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _loss_and_error_rate(joint: Any, stock: Any, keywords: dict[str, Any]) -> Any:
+    history = _histories.setdefault(joint, _History())
+    if is_in_backward():  # a checkpoint must repeat its forward pass, dropout included
+        return _call(joint, stock, keywords, history.was_whole)
+    try:
+        with watching(refuse=history.fuses) as watch:
+            results = _call(joint, stock, keywords, history.fuses)
+    except WouldBuild:
+        if not history.fuses:  # it is meant for a caller
+            raise
+        history.fuses = False  # the joint has changed since its last batch
+        return _loss_and_error_rate(joint, stock, keywords)
+    history.was_whole, history.fuses = history.fuses, watch.fused > 0 and not watch.built
+    return results
+
+
+def _call(joint: Any, stock: Any, keywords: dict[str, Any], is_whole: bool) -> Any:
+    size, reduction = joint.fused_batch_size, joint.loss.reduction
+    try:
+        if not is_whole:
+            return stock(**keywords)
+        joint.set_fused_batch_size(len(keywords["encoder_outputs"]))
+        loss, *rates = stock(**{**keywords, "compute_wer": False})
+    finally:
+        joint.set_fused_batch_size(size)
+        joint.loss.reduction = reduction  # NeMo unsets it, and an exception would leave it so
+    if keywords.get("compute_wer"):  # NeMo's is the mean of the sub-batches' rates, so they stay
+        _, *rates = stock(**{**keywords, "decoder_outputs": None})
+    return (loss, *rates)

@@ -125,10 +125,10 @@ def tiny_batch(model, seed=1):
     return {name: tensor.to(model.device) for name, tensor in batch.items()}
 
 
-def gradients(model, loss):
+def gradients(model, loss, **options):
     """The loss and every parameter's gradient, by name."""
     model.zero_grad()
-    loss.backward()
+    loss.backward(**options)
     return {"loss": loss.detach(), **{name: x.grad for name, x in model.named_parameters()}}
 
 

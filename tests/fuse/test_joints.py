@@ -17,7 +17,8 @@ import warp_rnnt
 
 pytest.importorskip("torch.compiler")
 
-from warp_rnnt._fuse.classes import defer
+from warp_rnnt._fuse.classes import defer, keep_switched
+from warp_rnnt.compat import k2
 
 from .helpers import assert_same, fused_masks, gradients, never_built, says_once
 
@@ -199,6 +200,7 @@ def test_the_warning_names_the_line():
 
 
 SHORT = INDICES[0][1:, :2], torch.tensor([3]), torch.tensor([2])
+BOUNDARY = torch.tensor([[0, 0, 3, 5], [0, 0, 2, 3]])
 LOSSES = {
     "cells": lambda x: warp_rnnt.rnnt_loss(
         x.narrow(0, 1, 1)[:, 1 : torch.tensor(4)][:, :, 1:], *SHORT, from_logits=True
@@ -212,6 +214,20 @@ LOSSES = {
     "tdt pair": lambda x: warp_rnnt.tdt_loss((x[..., 2:], x[..., :2]), *INDICES, durations=[1, 0]),
     "multi-blank": lambda x: warp_rnnt.multiblank_loss(x, *INDICES, big_blanks={6: 2}),
     "clamp": lambda x: warp_rnnt.compat.nemo.RNNTLossNumba(clamp=0.05)(x, *INDICES),
+    "module": lambda x: warp_rnnt.TransducerLoss(from_logits=True)(x, *INDICES),
+    "0.7.0": lambda x: warp_rnnt.RNNTLoss.apply(x.log_softmax(-1), *INDICES),
+    "torchaudio": lambda x: warp_rnnt.compat.torchaudio.rnnt_loss(x, *INDICES),
+    "warprnnt": lambda x: warp_rnnt.compat.warprnnt_pytorch.rnnt_loss(x, *INDICES),
+    "speechbrain": lambda x: warp_rnnt.compat.speechbrain.transducer_loss(
+        x, INDICES[0], INDICES[1] / 5, INDICES[2] / 3, 0
+    ),
+    "k2": lambda x: warp_rnnt.compat.k2.rnnt_loss(x, INDICES[0], 0),
+    **{
+        f"k2 {kind}": lambda x, kind=kind: warp_rnnt.compat.k2.rnnt_loss(
+            x, INDICES[0], 1, BOUNDARY, kind, delay_penalty=0.1
+        )
+        for kind in ("regular", "modified", "constrained")
+    },
 }
 
 
@@ -225,6 +241,112 @@ def test_every_loss_takes_fused_logits(device, name):
     with never_built():
         found = step(deferred, summed(LOSSES[name]))
     assert_same(found, step(stock, summed(LOSSES[name])))
+
+
+@pytest.mark.parametrize("kind", ["regular", "modified", "constrained"])
+def test_fast_rnnt_returns_the_occupancies_of_fused_logits(device, kind):
+    def results(joint):
+        arguments = joint.logits(), INDICES[0], 0, BOUNDARY, kind
+        return warp_rnnt.compat.fast_rnnt.rnnt_loss(*arguments, return_grad=True)
+
+    stock, deferred = both(plain, device)
+    with never_built():
+        found = results(deferred)
+    torch.testing.assert_close(found, results(stock))
+
+
+@pytest.mark.parametrize(
+    ("cause", "loss"),
+    [
+        ("begin at 0", lambda x: k2.rnnt_loss(x, INDICES[0], 0, BOUNDARY.clamp(min=1))),
+        ("band", lambda x: k2.rnnt_loss_pruned(x, INDICES[0], torch.arange(4).repeat(2, 5, 1), 0)),
+    ],
+)
+def test_a_region_that_the_fused_joint_does_not_take(cause, loss):
+    stock, deferred = both(plain)
+    with says_once(cause):
+        assert_same(step(deferred, loss), step(stock, loss), 0)
+
+
+@pytest.mark.parametrize(
+    ("symbols", "blank", "boundary"),
+    [(INDICES[0], 0, BOUNDARY * 2), (INDICES[0][:, :2], 0, None), (INDICES[0], V, None)],
+)
+def test_k2_refuses_bad_input_in_the_same_words(symbols, blank, boundary):
+    said = []
+    for joint in both(plain):
+        with pytest.raises(ValueError) as error:
+            k2.rnnt_loss(joint.logits(), symbols, blank, boundary)
+        said.append(str(error.value))
+    assert said[0] == said[1]
+
+
+@pytest.mark.parametrize("function", [warp_rnnt.rnnt_loss, warp_rnnt.align])
+def test_tdt_logits_need_their_durations(function):
+    stock, deferred = both(plain)
+    defer(deferred, durations=[0, 2])
+    logits = deferred.logits()
+    for scores in logits, logits[:, :5].double().log_softmax(-1):
+        with pytest.raises(ValueError, match=r"from a TDT model.*Pass durations=\[0, 2\]"):
+            function(scores, *INDICES, from_logits=True)
+    with pytest.raises(ValueError, match=r"durations is \[0, 1, 2\]"):
+        warp_rnnt.tdt_loss(logits, *INDICES, [0, 1, 2])
+    with never_built():
+        warp_rnnt.tdt_loss(logits, *INDICES, [0, 2])
+        tokens = function(logits[..., :-2], *INDICES, from_logits=True)
+    expected = function(stock.logits()[..., :-2], *INDICES, from_logits=True)
+    torch.testing.assert_close(tokens, expected)
+
+
+BYTES = torch.arange(V, dtype=torch.uint8)
+LARGE = 1000 + torch.arange(V) / 3
+# (the model's dtype, a step on its logits, the cause if that is not fused)
+ROUNDINGS = {
+    "float8": (torch.float32, lambda x: x.to(torch.float8_e4m3fn).float(), "float8"),
+    "bfloat16 and back": (torch.float32, lambda x: x.bfloat16().float(), "a cast rounds"),
+    "half": (torch.float32, lambda x: x.half(), "a cast rounds"),
+    "float32 and back": (torch.float64, lambda x: x.float().double(), "a cast rounds"),
+    "shift after float": (torch.bfloat16, lambda x: x.float() + LARGE, "round away"),
+    "number after float": (torch.bfloat16, lambda x: x.float() - 1000, "round away"),
+    "float32 shift": (torch.bfloat16, lambda x: x + LARGE, "round away"),
+    "uint8": (torch.float32, lambda x: x - BYTES, None),
+    "int8": (torch.float32, lambda x: (x - (BYTES + 128).to(torch.int8)) / 100, None),
+    "over integers": (torch.float64, lambda x: x / (BYTES + 1), None),
+    "over bfloat16": (torch.float32, lambda x: x / (BYTES + 1).bfloat16(), None),
+    "float": (torch.float64, lambda x: x.float(), None),
+}
+
+
+@pytest.mark.parametrize("name", ROUNDINGS)
+def test_a_step_is_followed_only_within_the_models_own_rounding(name):
+    dtype, change, cause = ROUNDINGS[name]
+    stock, deferred = (x.to(dtype) for x in both(lambda m, x: change(plain(m, x))))
+    with says_once(cause) if cause else never_built():
+        found = step(deferred)
+    assert_same(found, step(stock), 0 if cause else 1e-12 if name == "over integers" else 1e-5)
+
+
+@pytest.mark.parametrize("name", ["matmul", "scaled columns", "temperature", "lora"])
+def test_autocast_stays_fused(name):
+    stock, deferred = both(FUSED[name])
+    with never_built(), torch.autocast("cpu", torch.bfloat16):
+        loss = plain_loss(deferred.logits().float())
+    assert_same(gradients(deferred, loss), step(stock), 0.05)
+
+
+class Quantized(torch.Tensor):
+    """A weight that only its own handler can multiply by."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, arguments=(), keywords=None):
+        result = super().__torch_function__(function, (cls,), arguments, keywords)
+        return 2 * result.as_subclass(torch.Tensor) if function is F.linear else result
+
+
+def test_another_kind_of_tensor_keeps_its_own_handler():
+    stock, deferred = both(lambda m, x: F.linear(x.tanh(), m.head.weight.as_subclass(Quantized)))
+    with says_once("takes a Quantized"):
+        assert_same(step(deferred), step(stock), 0)
 
 
 @pytest.mark.parametrize("from_logits", [False, True])
@@ -446,6 +568,29 @@ def test_compiled_with_its_loss(device):
     compiled = torch.compile(lambda: plain_loss(deferred.logits()[:, :5]), backend="aot_eager")
     with never_built():
         assert_same(gradients(deferred, compiled()), step(stock))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_model_takes_any_new_joint(monkeypatch):
+    monkeypatch.setattr("warp_rnnt._fuse.icefall.switch_loss", lambda: None)
+    model, states = nn.Module(), (torch.randn(2, 5, H), torch.randn(2, 4, H))
+    model.joiner = Scriptable()
+    keep_switched(model, "icefall")
+    model.joiner = None
+    model.other = nn.Linear(1, 1)
+    del model.joiner
+    model.other = nn.Linear(1, 1)
+    with says_once("it is scripted"):
+        model.joiner = torch.jit.script(Scriptable())
+    assert type(model.joiner(*states)) is torch.Tensor
+    patched = Scriptable()
+    patched.forward = patched.forward
+    with says_once("not a method of its class"):
+        model.joiner = patched
+    for joint in Scriptable(), torch.compile(Scriptable(), backend="eager"):
+        model.joiner = joint
+        with never_built():
+            plain_loss(model.joiner(*states))
 
 
 def test_a_replica_uses_its_own_layer():

@@ -5,7 +5,10 @@ something reads the values. Beside that, each tensor carries a formula: the stat
 layer whose output it is. A loss takes the formula to the fused joint, and so never reads it.
 
     start.py      the addition of the two states, which makes the first such tensor
-    tensor.py     FusedTensor: what each of torch's functions does with one
+    tensor.py     FusedTensor, the entry from torch's functions and from our losses
+    steps.py      what each of torch's functions does with one
+    hooks.py      hooks, retain_grad and autograd.grad
+    traced.py     the formula that a tensor carries, and how long it holds
     values.py     the arithmetic that is put off, beneath autograd
     formula.py    what the operations of a joint network mean to the fused joint
     gradients.py  when a gradient may go straight to the formula's tensors

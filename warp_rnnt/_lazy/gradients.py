@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 
 from .causes import Cause
-from .values import LazyTensor, Record
-
-_active_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+from .values import LazyTensor, Record, saving_hooks
 
 
 class Passage:
@@ -100,10 +98,8 @@ def _unpack(packed: tuple[Tensor, int]) -> Tensor:
     return x
 
 
-def saving_lazily() -> Any:
-    """A context that hides saved tensors from hooks that would read them, as offloading does."""
-    if _active_hooks is not None:
-        hooks = _active_hooks(True)
-        if hooks is None or getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint":
-            return contextlib.nullcontext()
+def saving_without_hooks(*but: str) -> Any:
+    """A context that hides saved tensors from the active hooks, unless they are of these kinds."""
+    if saving_hooks() in ("none", *but):
+        return contextlib.nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)

@@ -10,12 +10,13 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from .._tensors import ORDINARY
 from . import formula as formulas
-from .causes import Report, caller, note_real_logits, warn_not_fused
+from .causes import Cause, Report, caller, note_real_logits, warn_not_fused
 from .hat import normalise_labels
 from .tensor import FusedTensor, first_tensor, leave_joint
 from .values import Record, eager
 
 _ADDITIONS = (torch.add, Tensor.add, Tensor.__add__)
+_BACKWARD_HOOK = Cause("a backward hook needs their gradient", "Remove it when you train.")
 _is_tracing: Any = torch.jit.is_tracing  # type: ignore[attr-defined]
 
 
@@ -90,4 +91,8 @@ def call_deferred(
             "it does not add (N, T, 1, H) states to (N, 1, U+1, H) states",
             "Add them: a layer on their concatenation equals the sum of two projections.",
         )
-    return leave_joint(output) if isinstance(output, FusedTensor) else output
+    if not isinstance(output, FusedTensor):
+        return output
+    # register_backward_hook puts its hook on a node, where no tensor can see it.
+    has_hook = any(x._backward_hooks and not x._is_full_backward_hook for x in joint.modules())
+    return leave_joint(output, _BACKWARD_HOOK if has_hook else None)

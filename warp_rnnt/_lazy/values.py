@@ -13,10 +13,11 @@ from typing import Any, Callable, Iterator, Sequence, TypeVar
 import torch
 from torch import Tensor
 
-from .causes import CUSTOM_FUNCTION, Cause, Report
+from .causes import CUSTOM_FUNCTION, Cause, Report, caller, is_in_backward
 
 _Function = TypeVar("_Function")
 _Lazy = TypeVar("_Lazy", bound="LazyTensor")
+_active_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
 aten = torch.ops.aten
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 
@@ -48,6 +49,17 @@ def call_with(function: Any, call: Any, kind: Any, convert: Callable[[Any], Any]
     return function(*arguments, **keywords)
 
 
+def saving_hooks() -> str:
+    """Whose hooks get the tensors that autograd saves: none, checkpoint, other or unknown."""
+    if _active_hooks is None:
+        return "unknown"
+    hooks = _active_hooks(True)
+    if hooks is None:
+        return "none"
+    is_checkpoint = getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+    return "checkpoint" if is_checkpoint else "other"
+
+
 class NeedsValues(Exception):
     """Raised in place of reading a tensor, while its record is `probing`."""
 
@@ -57,7 +69,29 @@ class Memory:
 
     def __init__(self) -> None:
         self.writes = 0
-        self.is_exposed = False  # to code whose writes cannot be counted, such as NumPy's
+        self.writer = CUSTOM_FUNCTION  # the last step that wrote to it, or may have
+        self._is_exposed = False
+        self._is_checkpointed = False
+
+    def note_write(self) -> None:
+        self.writes += 1
+        self.writer = Cause(
+            f"they are changed in place at {caller()} in a way that cannot be followed",
+            "Scale or shift whole rows instead, as in `logits - penalties`.",
+        )
+
+    def expose(self, cause: Cause) -> None:
+        """Note that code has it whose writes cannot be counted, such as NumPy's."""
+        self._is_exposed, self.writer = True, cause
+        self._is_checkpointed &= not is_in_backward()
+
+    def may_have_changed(self, writes: int) -> bool:
+        """Since it had had so many writes."""
+        if not self._is_exposed and saving_hooks() in ("checkpoint", "unknown"):
+            self._is_checkpointed |= not is_in_backward()
+        # A checkpoint's second pass needs the answer of its first, from before any exposure.
+        is_exposed = self._is_exposed and not (self._is_checkpointed and is_in_backward())
+        return is_exposed or writes != self.writes
 
 
 class _Value:
@@ -173,6 +207,12 @@ class LazyTensor(Tensor):
             real: Tensor = aten.alias.default(self)
         return real
 
+    def _handed_out(self, cause: Callable[[], Cause]) -> Tensor:
+        """`_real`, for code that may write to it unseen."""
+        real = self._real(cause)
+        self._memory.expose(cause())
+        return real
+
     def _adopt(self, real: Tensor) -> None:
         """Take on a real tensor's values, shape and strides. Its record must be built."""
         meta = torch.empty(real.untyped_storage().nbytes(), dtype=torch.uint8, device="meta")
@@ -207,7 +247,7 @@ class LazyTensor(Tensor):
     def _defer(self, operation: Any, call: Any, is_view: bool) -> Any:
         record, written = self._record, _written(operation, call)
         if written:
-            written[0]._memory.writes += 1
+            written[0]._memory.note_write()
             record.add(operation, call, [])
             return written[0]
         on_meta = {**call[1], "device": "meta"} if "device" in call[1] else call[1]
@@ -232,7 +272,7 @@ def _run(operation: Any, call: Any) -> Any:
         x._record.build()
     results = call_with(operation, call, LazyTensor, lambda x: x._value.real)
     for x in written:
-        x._memory.writes += 1
+        x._memory.note_write()
         real = x._value.real
         if torch.Tag.inplace_view in operation.tags or real.shape != x.shape:
             x._adopt(real)

@@ -110,7 +110,10 @@ def _fused_results(
     labels, frames = edges[:, 2], edges[:, 3]
     least = torch.ones_like(labels) if options.topology == "regular" else labels.clamp(min=1)
     if edges[:, :2].any() or (edges < 0).any() or (edges > whole).any() or (frames < least).any():
-        return None  # a bad boundary then gets its own error
+        # One column is enough for a bad boundary to raise its error.
+        column, blanks = logits.new_zeros((*logits.shape[:3], 1)), torch.zeros_like(symbols)
+        _pruned.rows_results(column, blanks, None, boundary, options._replace(blank=0))
+        return None
     options = options._replace(names="logits symbols boundary boundary termination_symbol")
     return _rows.results(logits, symbols, frames, labels, options)
 

@@ -2,9 +2,10 @@
 //
 // A block owns one utterance in one direction, and a thread one column, a frame behind the thread
 // before it. Each step, it takes one weight from that thread through shared memory. The time of a
-// step is its latency, so what the short jumps need stays in registers, and each cell's weights are
-// fetched several steps ahead. Longer jumps read the lattice in memory. A lattice wider than the
-// block is swept in strips, each starting from what the one before it stored.
+// step is its latency, so what the short jumps need stays in registers, and a chunk of steps'
+// weights is fetched while the chunk before it is summed. Longer jumps read the lattice in memory.
+// A lattice wider than the block is swept in strips, each starting from what the one before it
+// stored.
 #pragma once
 
 #include "gpu/kernels/arguments.h"
@@ -22,13 +23,14 @@ constexpr int kShortJump = 4;  // frames: the longest that TDT models usually ha
 
 template <typename Real, bool kForward, bool kBest>
 struct JumpSweep {
-  enum { kAhead = sizeof(Real) == 4 ? kShortJump : 1 };
+  enum { kChunk = sizeof(Real) == 4 ? 2 : 1 };
   using Handed = Weight<Real>[2][kMaxSweepThreads + 1];  // for odd and even steps
 
   // What a step reads from memory.
   struct Fetched {
     Arcs<Real> arcs;
     Weight<Real> jumps[kShortJump + 1];  // by duration
+    Weight<Real> inflow;  // for a strip's first column, in place of another thread's weight
   };
 
   const Batch<Real>& batch;
@@ -59,13 +61,35 @@ struct JumpSweep {
     return within(cell.frame, lattice.rows) && within(cell.position, lattice.width);
   }
 
-  WRNNT_INLINE void fetch(const JumpCell& cell, Fetched& fetched) const {
-    if (!is_live(cell)) return;
-    const int slot = cell.own_slot();
-    fetched.arcs = batch.arcs[slot];
+  // Fetches a chunk, from `cell` on. A cell that is not live reads the first slot, to no effect.
+  WRNNT_INLINE void fetch(JumpCell& cell, int strip, Fetched (&chunk)[kChunk]) const {
 #pragma unroll
-    for (int d = 0; d <= kShortJump; ++d) {
-      if (short_jumps[d] >= 0) fetched.jumps[d] = jump_weight(batch, short_jumps[d], slot);
+    for (int k = 0; k < kChunk; ++k, advance(cell)) {
+      const int slot = is_live(cell) ? cell.own_slot() : lattice.first_slot;
+      chunk[k].arcs = batch.arcs[slot];
+#pragma unroll
+      for (int d = 0; d <= kShortJump; ++d) {
+        chunk[k].jumps[d] = jump_weight(batch, greater(short_jumps[d], 0), slot);
+      }
+      chunk[k].inflow = kForward && cell.frame == 0 ? unit<Real>() : absent<Real>();
+      if (strip > 0 && threadIdx.x == 0 && is_live(cell)) {
+        chunk[k].inflow = kForward ? batch.alpha[slot] : batch.beta_totals[cell.slot(0, 1)];
+      }
+    }
+  }
+
+  // Waits for the chunk that starts at `cell`. NVIDIA's assembler would move a plain copy up to the
+  // loads, and wait there.
+  WRNNT_INLINE void take(JumpCell cell, const Fetched (&fetched)[kChunk],
+                         Fetched (&chunk)[kChunk]) const {
+#pragma unroll
+    for (int k = 0; k < kChunk; ++k, advance(cell)) {
+      chunk[k] = fetched[k];
+      if (!is_live(cell)) chunk[k].arcs = no_arcs<Real>();
+#pragma unroll
+      for (int d = 0; d <= kShortJump; ++d) {
+        if (short_jumps[d] < 0) chunk[k].jumps[d].exponent = kAbsent;
+      }
     }
   }
 
@@ -117,12 +141,6 @@ struct JumpSweep {
     return beta;
   }
 
-  // What the first column of a strip takes in place of another thread's weight.
-  WRNNT_INLINE Weight<Real> inflow(const JumpCell& cell, int strip) const {
-    if (strip == 0) return kForward && cell.frame == 0 ? unit<Real>() : absent<Real>();
-    return kForward ? batch.alpha[cell.own_slot()] : batch.beta_totals[cell.slot(0, 1)];
-  }
-
   // Returns whether this thread met an overflow.
   WRNNT_INLINE bool sweep_strip(int strip, Handed& handed) {
     const int thread = threadIdx.x, place = strip + thread;
@@ -133,39 +151,32 @@ struct JumpSweep {
     cell.frame += kForward ? -thread : thread;
     cell.position += kForward ? thread : -thread;
 
-    JumpCell coming = cell;
-    Fetched fetched[kAhead];
-#pragma unroll
-    for (int k = 0; k < kAhead; ++k) {
-      fetched[k].arcs = no_arcs<Real>();
-#pragma unroll
-      for (int d = 0; d <= kShortJump; ++d) fetched[k].jumps[d] = absent<Real>();
-      fetch(coming, fetched[k]);
-      advance(coming);
-    }
+    JumpCell ahead = cell;
+    Fetched current[kChunk], coming[kChunk];
+    fetch(ahead, strip, coming);
+    take(cell, coming, current);
 #pragma unroll
     for (int d = 0; d < kShortJump; ++d) later[d] = no_arcs<Real>();
     if (!kForward && place == 0) later[0].blank = unit<Real>();
 
     int peak = 0;
-    for (int first = 0; first < count; first += kAhead) {
+    for (int first = 0; first < count; first += kChunk) {
+      // Before the barrier, which keeps the compiler from moving the loads down to their use.
+      fetch(ahead, strip, coming);
 #pragma unroll
-      for (int k = 0; k < kAhead; ++k) {
-        const int parity = (kAhead % 2 ? first + k : k) % 2;
-        if (is_live(cell)) {
-          const Weight<Real> taken = thread ? handed[parity][thread] : inflow(cell, strip);
-          const Weight<Real> given = kForward ? step_forward(cell, fetched[k], taken, peak)
-                                              : step_backward(cell, fetched[k], taken, peak);
-          handed[1 - parity][thread + 1] = given;
-          if (kForward && thread == int(blockDim.x) - 1 && cell.has_label()) {
-            batch.alpha[cell.slot(0, 1)] = given;  // for the next strip
-          }
-        }
-        fetch(coming, fetched[k]);
-        advance(cell);
-        advance(coming);
+      for (int k = 0; k < kChunk; ++k, advance(cell)) {
         __syncthreads();
+        if (!is_live(cell)) continue;
+        const int parity = (kChunk % 2 ? first + k : k) % 2;
+        const Weight<Real> taken = thread ? handed[parity][thread] : current[k].inflow;
+        const Weight<Real> given = kForward ? step_forward(cell, current[k], taken, peak)
+                                            : step_backward(cell, current[k], taken, peak);
+        handed[1 - parity][thread + 1] = given;
+        if (kForward && thread == int(blockDim.x) - 1 && cell.has_label()) {
+          batch.alpha[cell.slot(0, 1)] = given;  // for the next strip
+        }
       }
+      take(cell, coming, current);
     }
     return peak >= kRange;
   }

@@ -184,21 +184,19 @@ def test_giving_up_on_bounds_costs_no_accuracy(device, kind, change, rounds, mon
     assert 0 < len(rounds) < 12
 
 
-def test_a_fault_in_the_proof_would_be_noticed(device, monkeypatch):
-    """The third token's case passes only because the first round is checked."""
-    select, calls = _joint.select, []
-
-    def trusting(call, rule, *arguments):
-        calls.append(rule)
-        return (
-            None
-            if calls.count(UNPROVEN) > 1 and rule == UNPROVEN
-            else select(call, rule, *arguments)
-        )
-
-    monkeypatch.setattr(_joint, "select", trusting)
-    with pytest.raises(AssertionError):
-        verify({}, with_a_third_token(fitted({})), device)
+@pytest.mark.parametrize("kind", [{}, KINDS["tdt"]], ids=["plain", "tdt"])
+def test_the_proof_holds_wherever_the_first_round_falls_short(device, kind, monkeypatch, rounds):
+    """A third token grows stronger from one utterance to the next. So the share of the paths that
+    the first round leaves to bounds runs from nothing to all, and some are just over the limit."""
+    count, negligible = 64, 2.0**-20
+    monkeypatch.setattr(_joint, "_negligible_share", lambda *_: negligible)
+    one = fitted(kind, [(48, 16)]).to("cpu", torch.float64)
+    network = Network(*(x if i in (2, 3) else x.detach()[[0] * count] for i, x in enumerate(one)))
+    network.encoder[:, 20:26, -1] += torch.linspace(1.5, 2.7, count)[:, None]
+    costs = fused(kind, network, device, memory_budget=ONE_TILE, activation="relu")[0]
+    assert ((costs - exact(kind, network, "relu")[0]).abs() <= negligible).all()
+    second = torch.cat(rounds[1:]) // (48 * 17)
+    assert 0 < len(second.unique()) < count
 
 
 @every_loose_case

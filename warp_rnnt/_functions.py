@@ -234,8 +234,8 @@ def joint_rnnt_loss(
         dropout: The chance that a hidden unit is dropped. The mask follows torch's seed.
         memory_budget: Bytes for the tile that is being worked on. None is 384 MiB on a GPU and
             16 MiB on a CPU.
-        skip_negligible: Let the backward pass leave out cells that together hold less of any
-            step's occupancy than the dtype's rounding error. Costs are exact either way.
+        skip_negligible: Make no logits for cells that provably hold less of the paths than the
+            dtype's rounding error. On a trained model, that is all but a few percent of them.
         check: If False, and during graph capture, nothing synchronises. Padded cells are then
             computed too, and none is skipped, so a batch of several tiles takes longer.
         windows: As in `rnnt_loss`. No logits are made for cells that no path can reach.

@@ -293,6 +293,7 @@ class TransducerJoint(LossModule):
             activation=self.activation,
             blank=self.blank,
             memory_budget=self.memory_budget,
+            skip_negligible=self.skip_negligible,
             check=self.check,
             topology=self.topology,
             hat=self.hat,

@@ -7,7 +7,7 @@ one or two sides, each of which is real logits or a joint.
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, Sequence
+from typing import Any, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ from ._rows import ROWS_LOSS, checked_scores
 from ._scores import JointParts, resolve
 from ._selection import select
 from ._shapes import region_indices, rows_layout
-from ._sides import CopiedLogits, JointLogits, LogitsInPlace, Side
+from ._sides import JointLogits, Side, real_logits
 from ._slow_objectives import SlowArcs, SlowDivergence, SlowObjective
 from ._tensors import as_indices, check_same_device, dense, is_capturing
 
@@ -48,9 +48,24 @@ def _describe_side(side: Inputs, indices: Indices, options: Options, for_gradien
     return replace(problem, options=options)
 
 
-def _joint_side(call: Pass, plan: Tensor, side: Inputs, options: Options, needed: Inputs) -> Side:
-    own = replace(call.problem, options=options, dtype=options.autocast or side[0].dtype)
-    return JointLogits(plan_call(call.library, own, plan), side, needed, call.problem.dtype)
+def _joint_sides(call: Pass, plan: Tensor, inputs: Inputs, needed: Inputs) -> dict[int, Side]:
+    """By their place among the sides. They share the memory of one joint's tile."""
+    problem, sides = call.problem, sides_of(inputs)
+    joints: dict[int, Side] = {}
+    for i, (side, options) in enumerate(zip(sides, side_options(problem.options))):
+        if is_joint(side):
+            own = replace(problem, options=options, dtype=options.autocast or side[0].dtype)
+            own_call = plan_call(call.library, own, plan)
+            joints[i] = JointLogits(own_call, side, sides_of(needed)[i], problem.dtype)
+    for joint in joints.values():
+        joint.most_rows = max(joint.most_rows // len(joints), 1)
+    return joints
+
+
+def _pays_to_select(joints: Iterable[Side], cells: int, device: torch.device) -> bool:
+    """On a GPU, the padding in one tile costs less than the wait for a selection."""
+    is_gpu = device.type == "cuda"
+    return any(cells > x.most_rows or not is_gpu for x in joints) and not is_capturing(device)
 
 
 def _pack(options: Options, tiles: Sequence[bytes], values: Tensor, saved: Tensor) -> bytes:
@@ -89,29 +104,23 @@ class _Objective(Operation):
     ) -> list[Side]:
         """One pass, which is the forward one if no gradient is `needed`."""
         problem, (plan, saved), is_backward = call.problem, state, any(needed)
-        each = list(zip(sides_of(inputs), side_options(problem.options), sides_of(needed)))
-        joints = [_joint_side(call, plan, *x) if is_joint(x[0]) else None for x in each]
+        joints = _joint_sides(call, plan, inputs, needed)
         count, selection = problem.layout.rows(), None
-        # On a GPU, one tile's padding costs less than waiting for a selection.
-        most_cells = min([x.most_rows * values.is_cuda for x in joints if x], default=count)
-        if count > most_cells and not is_capturing(values.device):
+        if count and _pays_to_select(joints.values(), count, values.device):
             marks = self.needs_gradient(call, values, saved) if is_backward else None
             selection = select(call, MARKED if is_backward else REACHABLE, marks=marks)
             count = 0 if selection is None else len(selection.cells)
+        is_whole = count == problem.layout.rows()
+        sides = [
+            joints.get(i) or real_logits(side, any(wanted), problem.dtype, is_whole)
+            for i, (side, wanted) in enumerate(zip(sides_of(inputs), sides_of(needed)))
+        ]
+        if not (is_whole or is_backward):
+            values.zero_()
 
-        sides: list[Side] = []
-        for joint, (side, _, wanted) in zip(joints, each):
-            if joint is not None:
-                sides.append(joint)
-            elif count and selection is None and side[0].dtype == problem.dtype:
-                sides.append(LogitsInPlace(side, any(wanted)))
-            else:
-                sides.append(CopiedLogits(side, any(wanted), problem.dtype))
         rows = min(x.most_rows for x in sides)
         for x in sides:
             x.start(selection, rows)
-        if count < problem.layout.rows() and not is_backward:
-            values.zero_()
         entry = f"{self.entry}_gradient" if is_backward else self.entry
         for first in range(0, count, rows):
             tiles = [x.tile(first, min(rows, count - first)) for x in sides]

@@ -57,7 +57,7 @@ class Side:
 
 
 class LogitsInPlace(Side):
-    """Real logits that need no selection and no other dtype."""
+    """Real logits of every cell, which the library reads where they are."""
 
     def __init__(self, inputs: Inputs, with_gradient: bool) -> None:
         given, self.inputs = in_memory(inputs[:2]), inputs
@@ -80,7 +80,7 @@ class LogitsInPlace(Side):
 
 
 class CopiedLogits(Side):
-    """Real logits whose other side is a joint, or has a wider dtype."""
+    """Real logits of which only some cells are wanted, or whose other side has another dtype."""
 
     def __init__(self, inputs: Inputs, with_gradient: bool, dtype: torch.dtype) -> None:
         self.logits: Inputs = [x if x is None else readable(x) for x in inputs[:2]]
@@ -108,6 +108,13 @@ class CopiedLogits(Side):
 
     def gradients(self) -> Sequence[Tensor | None]:
         return [*self.totals, *[None] * (SIDE_INPUTS - len(self.totals))]
+
+
+def real_logits(inputs: Inputs, with_gradient: bool, dtype: torch.dtype, is_whole: bool) -> Side:
+    """`is_whole` says that the pass takes every cell, padding included."""
+    if is_whole and inputs[0].dtype == dtype:
+        return LogitsInPlace(inputs, with_gradient)
+    return CopiedLogits(inputs, with_gradient, dtype)
 
 
 class JointLogits(Side):

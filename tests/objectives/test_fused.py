@@ -99,6 +99,16 @@ def test_divergence_of_different_joints(device, tiling, symmetric, fused, option
     assert_matches(result, ours, expected, true)
 
 
+def test_divergence_of_a_batch_without_padding(device, tiling):
+    batch = batch_for({}, 10, [(6, 3)] * 3, spare=(0, 0))
+    joints = joint_for(batch), joint_for(batch, seed=1)
+    ours, true = [x.to(device) for x in joints], [x.to("cpu", torch.float64) for x in joints]
+    logits = map(Joint.logits, ours, (False, True))
+    result = warp_rnnt.kl_divergence(*logits, *batch[2:], symmetric=True)
+    expected = oracle.kl_divergence(*(x.logits(False) for x in true), *batch[2:], symmetric=True)
+    assert_matches(result, ours, expected, true)
+
+
 def test_divergence_of_joints_in_different_dtypes(device, tiling):
     batch = batch_for({})
     joints = joint_for(batch), joint_for(batch, seed=1)

@@ -176,7 +176,7 @@ def _band_starts(ranges: Tensor, boundary: Tensor, positions: int) -> Tensor:
     starts = ranges[:, :, :1].long().clamp(0, positions - ranges.shape[2])
     if starts.numel() == 0:  # torch 1.6 has no cummax of an empty tensor
         return starts
-    begin = boundary[:, 1, None, None].long()
+    begin = boundary[:, 1, None, None].long().clamp(0, starts.shape[1] - 1)
     early = torch.arange(starts.shape[1], device=starts.device)[:, None] < begin
     return torch.where(early, torch.min(starts, starts.gather(1, begin)), starts).cummax(1)[0]
 

@@ -35,6 +35,7 @@ def tensors_for(seed=0):
         "band": (n, t, RANGE, VOCABULARY),
         "px": (n, positions - 1, t + 1),
         "py": (n, positions, t),
+        "target_scores": (n, t, positions, VOCABULARY),
     }
     floats = {name: torch.randn(*shape, generator=generator) for name, shape in shapes.items()}
     floats.update(scores=batch.scores, rows=batch.compact().scores)
@@ -171,7 +172,16 @@ OTHERS = [
         False,
     ),
 ]
-CALLS = PLAIN + JOINT + PRUNED + OTHERS
+OBJECTIVES = [
+    Call("arcs", SCORES, lambda *x: warp_rnnt.arcs(*x, durations=DURATIONS).clamp(min=-99)),
+    Call(
+        "kl_divergence",
+        "scores target_scores frames_lengths labels_lengths",
+        lambda *x: warp_rnnt.kl_divergence(*x, symmetric=True),
+    ),
+    Call("occupancy", SCORES, warp_rnnt.occupancy, False),
+]
+CALLS = PLAIN + JOINT + PRUNED + OTHERS + OBJECTIVES
 
 
 def each(calls):

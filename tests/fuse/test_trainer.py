@@ -131,6 +131,25 @@ def test_a_trainer_with_its_own_compute_loss_averages(calls_super, tmp_path):
     assert_takes_the_step(trainer_of(model, rows, tmp_path, 2, 4, Own), one_batch(model, rows))
 
 
+def test_data_parallel_gives_a_loss_for_each_gpu(tmp_path):
+    """Two calls on the CPU stand in for the GPUs."""
+    model = warp_rnnt.fuse(build(TDT, reduction="mean_volume"))
+    rows = rows_of(model, 7)
+    trainer, batch = (
+        trainer_of(model, rows, tmp_path, 7, 1),
+        transformers.default_data_collator(rows),
+    )
+    trainer.args._n_gpu = 2
+
+    def scattered(num_items_in_batch, **inputs):
+        halves = ({name: x.chunk(2)[n] for name, x in inputs.items()} for n in range(2))
+        return {"loss": torch.stack([model(**half).loss for half in halves])}
+
+    _, count = trainer.get_batch_samples(iter([batch]), 1, "cpu")
+    found = trainer.compute_loss(scattered, batch, num_items_in_batch=count).mean()
+    torch.testing.assert_close(found, model(**batch).loss)
+
+
 def test_other_losses_keep_trainers_own_count(tmp_path):
     stock, own = build(TDT), warp_rnnt.fuse(build(TDT))
     own.loss_function = print

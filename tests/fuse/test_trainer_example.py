@@ -9,7 +9,7 @@ import pytest
 import torch
 
 jiwer, soundfile = pytest.importorskip("jiwer"), pytest.importorskip("soundfile")
-transformers = pytest.importorskip("transformers", minversion="5.9")
+transformers = pytest.importorskip("transformers", minversion="5.27")  # 5.9 would need librosa
 
 import peft  # noqa: E402
 import tokenizers  # noqa: E402

@@ -10,8 +10,8 @@ import warp_rnnt
 
 pytest.importorskip("torch.compiler")
 
+from warp_rnnt import lazy_sum
 from warp_rnnt._fuse.classes import defer
-from warp_rnnt._lazy import lazy_sum
 from warp_rnnt._lazy.causes import watching
 
 from .helpers import assert_same, fused_masks, gradients, never_built, says_once

@@ -18,7 +18,7 @@ import warp_rnnt
 
 pytest.importorskip("torch.compiler")
 
-from warp_rnnt._lazy import lazy_sum
+from warp_rnnt import lazy_sum
 from warp_rnnt._lazy.causes import watching
 
 from .helpers import assert_same, fused_masks

@@ -211,7 +211,7 @@ def _follow(
         return None
     # The step itself, on no cells, gives the dtype and the device, or the stock error.
     with torch.no_grad():
-        empty = call_with(function, call, TracedTensor, lambda x: x.new_empty(0, 0, 0, x.shape[3]))
+        empty = call_with(function, call, TracedTensor, _without_cells)
     if empty.device != record.device:
         raise Unfusable("moves them to another device", "Compute the loss where the joint is.")
     operands = [x for x in found(Tensor, stock_call) if not isinstance(x, TracedTensor)]
@@ -241,6 +241,10 @@ def _follow(
 def unusual_operand(kind: type) -> tuple[str, str]:
     remedy = "Leave the joint's output layer unquantized, and shard only the whole joint."
     return f"takes a {kind.__name__}", remedy
+
+
+def _without_cells(x: Tensor) -> Tensor:
+    return torch.empty((0, 0, 0, x.shape[3]), dtype=x.dtype, device=x.device)
 
 
 def _own_copy(x: Tensor) -> Tensor:

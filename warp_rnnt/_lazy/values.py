@@ -7,6 +7,7 @@ place, hooks, checkpoints and custom Functions are torch's own, and behave as in
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections import deque
 from typing import Any, Callable, Iterator, Sequence, TypeVar
 
@@ -18,6 +19,7 @@ from .causes import CUSTOM_FUNCTION, Cause, Report, caller, is_in_backward
 _Function = TypeVar("_Function")
 _Lazy = TypeVar("_Lazy", bound="LazyTensor")
 _active_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+_NUMBERS = frozenset([int, float, bool, type(None)])
 aten = torch.ops.aten
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 
@@ -31,16 +33,21 @@ def eager(function: _Function) -> _Function:
 def mapped(kind: Any, convert: Callable[[Any], Any], x: Any) -> Any:
     """A call's arguments, with each one of a kind converted."""
     if isinstance(x, (tuple, list)):
-        items = [mapped(kind, convert, item) for item in x]
+        items = [y if type(y) in _NUMBERS else mapped(kind, convert, y) for y in x]
         return items if isinstance(x, list) else tuple(items)
     if isinstance(x, dict):
-        return {name: mapped(kind, convert, item) for name, item in x.items()}
+        return x and {name: mapped(kind, convert, y) for name, y in x.items()}
     return convert(x) if isinstance(x, kind) else x
 
 
 def found(kind: Any, x: Any) -> list[Any]:
-    items: list[Any] = []
-    mapped(kind, items.append, x)
+    """A call's arguments of a kind."""
+    items = []
+    for y in x.values() if isinstance(x, dict) else x if isinstance(x, (tuple, list)) else (x,):
+        if isinstance(y, (tuple, list, dict)):
+            items += found(kind, y)
+        elif type(y) not in _NUMBERS and isinstance(y, kind):
+            items.append(y)
     return items
 
 
@@ -163,6 +170,31 @@ def _meta(x: Tensor) -> Tensor:
     return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
 
 
+def _meta_results(operation: Any, call: Any, device: torch.device) -> Any:
+    """An operation's results, without values.
+
+    torch's meta kernels for the usual steps are in Python, and take longer than a small loss.
+    """
+    arguments, keywords = mapped(Tensor, _meta, call)
+    metas = found(Tensor, arguments)
+    if operation in (aten.mm.default, aten.addmm.default):
+        a, b = metas[-2:]
+        return torch.empty((a.shape[0], b.shape[1]), dtype=a.dtype, device="meta")
+    is_pointwise = torch.Tag.pointwise in operation.tags or operation is aten._log_softmax.default
+    if is_pointwise and all(x.is_contiguous() for x in metas):
+
+        def without_cells(x: Tensor) -> Tensor:
+            return torch.empty((0,) * x.dim(), dtype=x.dtype, device=device if x.dim() else "cpu")
+
+        dtype = call_with(operation, (arguments, keywords), Tensor, without_cells).dtype
+        axes = itertools.zip_longest(*(reversed(x.shape) for x in metas), fillvalue=1)
+        shape = [max(sizes) if min(sizes) else 0 for sizes in axes]
+        return torch.empty(shape[::-1], dtype=dtype, device="meta")
+    return operation(
+        *arguments, **({**keywords, "device": "meta"} if "device" in keywords else keywords)
+    )
+
+
 def _written(operation: Any, call: Any) -> list[LazyTensor]:
     (arguments, keywords), schema = call, operation._schema
     if not schema.is_mutable:  # but collectives, such as allreduce_, do not declare it
@@ -250,8 +282,7 @@ class LazyTensor(Tensor):
             written[0]._memory.note_write()
             record.add(operation, call, [])
             return written[0]
-        on_meta = {**call[1], "device": "meta"} if "device" in call[1] else call[1]
-        metas = call_with(operation, (call[0], on_meta), Tensor, _meta)
+        metas = _meta_results(operation, call, record.device)
         # A copy of a number on the CPU stays there.
         device = self.device if len(found(Tensor, call)) == 1 else record.device
 

@@ -15,6 +15,7 @@ import warp_rnnt
 pytest.importorskip("torch.compiler")
 
 from warp_rnnt._lazy import mask
+from warp_rnnt._lazy.saving import saving_hooks
 
 from .helpers import assert_same, fused_masks, gradients, never_built, says_once
 from .test_joints import INDICES, LOSSES, H, V, both, hat, plain, plain_loss, step
@@ -50,11 +51,15 @@ def around_both(m, reentrant):
     return checkpoint(lambda *x: plain_loss(m(*x)), *states, use_reentrant=reentrant)
 
 
+def expectation_under(forward, reentrant):
+    builds = reentrant and forward is not around_both
+    return says_once("use_reentrant=False") if builds else never_built()
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("forward", [around_the_joint, around_the_loss, around_both])
 def test_dropout_under_a_checkpoint(device, forward, reentrant):
-    builds = reentrant and forward is not around_both
-    expectation = says_once("use_reentrant=False") if builds else never_built()
+    expectation = expectation_under(forward, reentrant)
     assert_as_stock(dropped, lambda m: forward(m, reentrant), expectation, device)
 
 
@@ -235,6 +240,40 @@ def test_offloading_saved_tensors_builds_nothing(device):
             return plain_loss(m.logits())
 
     assert_as_stock(dropped, forward, never_built(), device)
+
+
+def nested(m):
+    inner = lambda *x: checkpoint(plain_loss, m(*x), use_reentrant=False)  # noqa: E731
+    return checkpoint(inner, m.encoder, m.predictor, use_reentrant=False)
+
+
+def offloaded(m):
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x):
+        return around_the_loss(m, False)
+
+
+@pytest.mark.skipif(saving_hooks() == "unknown", reason="this torch does not show its hooks")
+@pytest.mark.parametrize("forward", [nested, offloaded])
+def test_a_checkpoint_that_is_repeated_on_a_copy_of_the_logits(forward):
+    assert_as_stock(dropped, forward, says_once("repeats it on a copy"))
+
+
+def test_a_checkpoint_of_the_joint_and_the_loss_may_be_offloaded():
+    def forward(m):
+        with torch.autograd.graph.save_on_cpu():
+            return around_both(m, False)
+
+    assert_as_stock(dropped, forward, never_built())
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("forward", [around_the_joint, around_the_loss, around_both])
+def test_both_branches_of_hat_keep_their_masks_under_a_checkpoint(forward, reentrant):
+    joint = both(lambda m, x: hat(m, x, dropout=0.3))[1]
+    expected = step(joint)
+    torch.manual_seed(1)
+    with expectation_under(forward, reentrant):
+        assert_same(gradients(joint, forward(joint, reentrant)), expected)
 
 
 def test_autograd_grad_of_the_logits():

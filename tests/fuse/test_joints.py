@@ -411,6 +411,9 @@ def saved_and_loaded(x):
         lambda x: x.mT,
         lambda x: x[:, :2].stride(),
         lambda x: x.tolist(),
+        lambda x: x.as_subclass(torch.Tensor),
+        lambda x: x.clone(memory_format=torch.channels_last).stride(),
+        lambda x: torch.from_dlpack(x[1, 2].detach()),
         lambda x: torch.from_numpy(x.detach().cpu().numpy()),
         lambda x: torch.stack([x, x]),
         lambda x: copy.deepcopy(x.detach()),
@@ -447,6 +450,19 @@ def test_changes_in_place_show_in_the_logits_and_their_views():
             logits.unsqueeze_(0)
     assert [x.shape for x in found] == [x.shape for x in expected]
     assert all(map(torch.equal, found, expected))
+
+
+@pytest.mark.parametrize("made", [torch.inference_mode, torch.no_grad])
+@pytest.mark.parametrize("used", [torch.inference_mode, torch.no_grad])
+def test_reading_in_and_out_of_inference_mode(made, used):
+    with made():
+        pair = [x.logits() for x in both(lora)]
+    with used():
+        pair = [x.clone() for x in pair]
+        for logits in pair:
+            logits.reshape(-1, V)[3].mul_(2)
+        with says_once("changed in place"):
+            torch.testing.assert_close(*map(plain_loss, pair))
 
 
 def test_a_second_loss_of_the_logits():
@@ -545,8 +561,8 @@ class Scriptable(nn.Module):
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["script", "trace", "export", "strict export"])
 def test_exports_are_the_stock_joints(how):
-    if "export" in how and not hasattr(torch.compiler, "is_exporting"):
-        pytest.skip("before torch 2.7, a module cannot tell torch.export from torch.compile")
+    if "export" in how and torch.__version__ < ("2.8" if "strict" in how else "2.7"):
+        pytest.skip("before torch 2.8, a module cannot tell torch.export from torch.compile")
     joint, states = Scriptable(), (torch.randn(2, 5, H), torch.randn(2, 4, H))
     expected = joint(*states)
     defer(joint)

@@ -130,7 +130,7 @@ TERMS = {
     "square": lambda x, p: x.square().mean(),
 }
 ALL_STEPS = {**STEPS, **STEPS_THAT_BUILD}
-WRAPPERS = [None] * 5 + ["no_grad", "reentrant", "checkpoint"]
+WRAPPERS = [None] * 6 + ["no_grad", "reentrant", "checkpoint", "checkpoint", "offload"]
 
 
 def program(seed):

@@ -10,6 +10,8 @@ layer whose output it is. A loss takes the formula to the fused joint, and so ne
     hooks.py      hooks, retain_grad and autograd.grad
     traced.py     the formula that a tensor carries, and how long it holds
     values.py     the arithmetic that is put off, beneath autograd
+    memory.py     writes to a tensor or its views, which end its formula
+    saving.py     checkpoints' and offloading's hooks on saved tensors
     formula.py    what the operations of a joint network mean to the fused joint
     gradients.py  when a gradient may go straight to the formula's tensors
     rows.py       single rows, computed from the formula

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any, Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from .causes import Cause
-from .values import LazyTensor, Record, saving_hooks
+from .values import LazyTensor, Record
 
 
 class Passage:
@@ -82,24 +81,3 @@ def bypass(parts: Sequence[Any], logits: Sequence[Tensor], route: Sequence[Passa
 def skipping_none(hook: Callable[[Tensor], Any]) -> Callable[[Tensor | None], Any]:
     """For a tensor that a gradient has bypassed."""
     return lambda gradient: None if gradient is None else hook(gradient)
-
-
-def _pack(x: Tensor) -> tuple[Tensor, int]:
-    return x.detach(), x._version
-
-
-def _unpack(packed: tuple[Tensor, int]) -> Tensor:
-    x, version = packed
-    if x._version != version:  # torch checks this only without hooks
-        raise RuntimeError(
-            "One of the joint's results that its gradient needs has been modified by an inplace "
-            "operation. Change a copy of it instead."
-        )
-    return x
-
-
-def saving_without_hooks(*but: str) -> Any:
-    """A context that hides saved tensors from the active hooks, unless they are of these kinds."""
-    if saving_hooks() in ("none", *but):
-        return contextlib.nullcontext()
-    return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)

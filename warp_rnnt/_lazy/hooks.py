@@ -46,21 +46,21 @@ def differentiate(function: Any, arguments: Any, keywords: Any) -> Any:
     keywords, is_grad = dict(keywords), function is torch.autograd.grad
     inputs = arguments[1] if is_grad else keywords.pop("inputs", None)
     asked: list[Passage] = []
+    has_edges = hasattr(torch.autograd.graph, "get_gradient_edge")  # from torch 2.2 on
 
     def edge(x: TracedTensor) -> Any:
         x._known()
         asked.extend(x._trace.route[:1] if x._trace else ())
         if not is_grad:
             x.retain_grad()
-        return torch.autograd.graph.get_gradient_edge(x)
+        return torch.autograd.graph.get_gradient_edge(x) if has_edges else x
 
     def real(x: TracedTensor) -> Tensor:
         return x._real(lambda: CUSTOM_FUNCTION)
 
     with contextlib.ExitStack() as stack:
         with as_plain_tensors(), torch.enable_grad():
-            has_edges = hasattr(torch.autograd.graph, "get_gradient_edge")  # from torch 2.2 on
-            edges = mapped(TracedTensor, edge if has_edges else lambda x: x, inputs)
+            edges = mapped(TracedTensor, edge, inputs)
             arguments, keywords = mapped(
                 TracedTensor, real, (arguments[: 1 if is_grad else None], keywords)
             )

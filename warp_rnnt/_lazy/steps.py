@@ -21,7 +21,8 @@ from . import formula as formulas
 from . import rows
 from .causes import CUSTOM_FUNCTION, Cause, Unfusable, at_step
 from .formula import Formula
-from .gradients import Operand, Passage, bypass, obstacle_in, saving_without_hooks
+from .gradients import Operand, Passage, bypass, obstacle_in
+from .saving import saving_without_hooks
 from .traced import Trace, TracedTensor, after_step, needs_gradient
 from .values import NeedsValues, Record, call_with, found, mapped
 
@@ -95,11 +96,11 @@ def _as_stock(
 def _on_rows(
     name: str, function: Any, call: Any, tensors: list[TracedTensor], traces: list[Trace]
 ) -> Any:
-    """A function of views such as logits[0, 1]. Only a write to them needs the whole tensor."""
+    """A function of views such as logits[0, 1]. Reading them builds nothing else."""
     first, trace = tensors[0], traces[0]
     cause = functools.partial(at_step, name, *formulas.no_rule(trace.formula))
-    if name == "as_strided" or not all(map(_views_rows, tensors)):  # that reaches other rows
-        raise Unfusable
+    if name in (*_EXPOSING, "as_strided") or not all(map(_views_rows, tensors)):
+        raise Unfusable  # these need the tensor's own memory
     try:
         result = _as_stock(name, function, call, tensors, cause, "probing")
     except NeedsValues:

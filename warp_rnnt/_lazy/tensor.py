@@ -12,7 +12,7 @@ from .._options import Options, names_of
 from .._scores import JointParts, RealScores
 from .._tensors import ORDINARY
 from . import formula as formulas
-from .causes import Cause, Unfusable, at_step
+from .causes import Cause, Unfusable, at_step, is_in_backward
 from .gradients import Passage, bypass, obstacle_in
 from .hooks import differentiate, watch
 from .steps import apply, deferred, picked_rows, unusual_operand
@@ -51,6 +51,11 @@ class FusedTensor(TracedTensor):
                 return watch(name, function, *call)
             return apply(name, function, call)
 
+    def as_subclass(self, cls: Any) -> Any:
+        """torch does not pass this one to __torch_function__."""
+        cause = at_step("as_subclass", "takes their memory", "Remove it.")
+        return self._handed_out(lambda: cause).as_subclass(cls)
+
     @eager
     def _resolve(
         self, scores: Tensor, durations: Tensor | None, options: Options, takes_hat: bool
@@ -75,7 +80,9 @@ class FusedTensor(TracedTensor):
                 return picked
             cause, report = Cause(what, remedy), self._record.report
             real = self._real(lambda: cause)
-            report.warn(cause)
+            report.differentiated_by = cause
+            if not is_in_backward():  # where a checkpoint only repeats what has been said
+                report.warn(cause)
             return real
 
 

@@ -14,11 +14,11 @@ from typing import Any, Callable, Iterator, Sequence, TypeVar
 import torch
 from torch import Tensor
 
-from .causes import CUSTOM_FUNCTION, Cause, Report, caller, is_in_backward
+from .causes import CUSTOM_FUNCTION, Cause, Report
+from .memory import Memory
 
 _Function = TypeVar("_Function")
 _Lazy = TypeVar("_Lazy", bound="LazyTensor")
-_active_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
 _NUMBERS = frozenset([int, float, bool, type(None)])
 aten = torch.ops.aten
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
@@ -56,49 +56,8 @@ def call_with(function: Any, call: Any, kind: Any, convert: Callable[[Any], Any]
     return function(*arguments, **keywords)
 
 
-def saving_hooks() -> str:
-    """Whose hooks get the tensors that autograd saves: none, checkpoint, other or unknown."""
-    if _active_hooks is None:
-        return "unknown"
-    hooks = _active_hooks(True)
-    if hooks is None:
-        return "none"
-    is_checkpoint = getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
-    return "checkpoint" if is_checkpoint else "other"
-
-
 class NeedsValues(Exception):
     """Raised in place of reading a tensor, while its record is `probing`."""
-
-
-class Memory:
-    """What a tensor shares with its views."""
-
-    def __init__(self) -> None:
-        self.writes = 0
-        self.writer = CUSTOM_FUNCTION  # the last step that wrote to it, or may have
-        self._is_exposed = False
-        self._is_checkpointed = False
-
-    def note_write(self) -> None:
-        self.writes += 1
-        self.writer = Cause(
-            f"they are changed in place at {caller()} in a way that cannot be followed",
-            "Scale or shift whole rows instead, as in `logits - penalties`.",
-        )
-
-    def expose(self, cause: Cause) -> None:
-        """Note that code has it whose writes cannot be counted, such as NumPy's."""
-        self._is_exposed, self.writer = True, cause
-        self._is_checkpointed &= not is_in_backward()
-
-    def may_have_changed(self, writes: int) -> bool:
-        """Since it had had so many writes."""
-        if not self._is_exposed and saving_hooks() in ("checkpoint", "unknown"):
-            self._is_checkpointed |= not is_in_backward()
-        # A checkpoint's second pass needs the answer of its first, from before any exposure.
-        is_exposed = self._is_exposed and not (self._is_checkpointed and is_in_backward())
-        return is_exposed or writes != self.writes
 
 
 class _Value:
@@ -181,7 +140,7 @@ def _meta_results(operation: Any, call: Any, device: torch.device) -> Any:
         a, b = metas[-2:]
         return torch.empty((a.shape[0], b.shape[1]), dtype=a.dtype, device="meta")
     is_pointwise = torch.Tag.pointwise in operation.tags or operation is aten._log_softmax.default
-    if is_pointwise and all(x.is_contiguous() for x in metas):
+    if is_pointwise and "memory_format" not in keywords and all(x.is_contiguous() for x in metas):
 
         def without_cells(x: Tensor) -> Tensor:
             return torch.empty((0,) * x.dim(), dtype=x.dtype, device=device if x.dim() else "cpu")

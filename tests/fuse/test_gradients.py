@@ -303,9 +303,21 @@ def test_a_late_hook_sees_the_other_gradients():
     with says_once("comes after the loss"):
         logits.register_hook(seen.append)
     loss.backward(retain_graph=True)
-    with says_once("`sum`"):
+    with says_once("builds its logits"):
         (loss + logits.sum()).backward()
     assert len(seen) == 1 and torch.equal(seen[0], torch.ones(logits.shape))
+
+
+@pytest.mark.skipif(saving_hooks() == "unknown", reason="this torch does not show its hooks")
+def test_a_hook_after_a_row_was_read_still_sees_the_loss(recwarn):
+    def forward(m):
+        logits = m.logits()
+        logits[0, 0].sum()
+        logits.register_hook(lambda gradient: 3 * gradient)
+        return plain_loss(logits)
+
+    assert_as_stock(plain, forward, torch.enable_grad())
+    assert any("comes after the loss" in str(x.message) for x in recwarn)
 
 
 @pytest.mark.filterwarnings("ignore:.*backward hook (when|is firing)")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .causes import Cause
+from .saving import saving_hooks
 from .values import LazyTensor, Record
 
 
@@ -17,6 +18,7 @@ class Passage:
     def __init__(self, obstacle: Cause | None = None) -> None:
         self.obstacle = obstacle  # such as a hook, which must see the whole gradient
         self.is_bypassed = False  # whether a gradient already goes past it
+        self.is_repeated = False  # whether a checkpoint will bypass it again
         self.is_asked_for = False  # by a running autograd.grad
 
 
@@ -72,8 +74,10 @@ def bypass(parts: Sequence[Any], logits: Sequence[Tensor], route: Sequence[Passa
     for i, part in enumerate(parts):
         if part is not None and part.requires_grad:
             parts[i] = _Bypass.apply(route, part, *logits)  # type: ignore[no-untyped-call]
+            is_repeated = saving_hooks() in ("checkpoint", "unknown")
             for passage in route:
                 passage.is_bypassed = True
+                passage.is_repeated |= is_repeated
             break
     return parts
 

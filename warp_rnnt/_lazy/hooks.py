@@ -23,7 +23,7 @@ def _is_for_sharding(hook: Any) -> bool:
 
 def watch(name: str, function: Any, arguments: Any, keywords: Any) -> Any:
     """`register_hook` or `retain_grad`, after which a loss must send its gradient this way."""
-    x, *hooks = arguments
+    x, hooks = arguments[0], [*arguments[1:], *keywords.values()]
     x._known()
     if x._trace is not None and x.requires_grad and not any(map(_is_for_sharding, hooks)):
         passage = x._trace.route[0]
@@ -35,9 +35,9 @@ def watch(name: str, function: Any, arguments: Any, keywords: Any) -> Any:
                 "loss, or in a forward hook of the joint.",
                 stacklevel=4,
             )
-        elif passage.obstacle is None:
+        if passage.obstacle is None and not passage.is_repeated:
             passage.obstacle = at_step(name, "needs their gradient", "Remove it when you train.")
-    return function(x, *hooks, **keywords)
+    return function(x, *hooks)
 
 
 def differentiate(function: Any, arguments: Any, keywords: Any) -> Any:

@@ -156,18 +156,18 @@ def _drop(formula: Formula, in_place: bool, units: TracedTensor) -> Tensor:
     )
 
 
-def _slice(function: Any, call: Any, x: TracedTensor, trace: Trace) -> Tensor | None:
+def _slice(function: Callable[..., Any], call: Any, x: TracedTensor, trace: Trace) -> Tensor | None:
     arguments = call[0]
-    if function is Tensor.__getitem__:
+    if function.__name__ == "__getitem__":
         index = rows.picking_cells(trace.formula, arguments[1])
         if index is not None:
             pick = functools.partial(rows.pick, index, x.dtype)
             if any(isinstance(item, Tensor) for item in index):  # the result is a copy
                 formula = _formula_for_rows(x, trace)
                 return None if formula is None else pick(formula)
-            view: TracedTensor = function(x, index)
-            view._set_trace(*after_step([trace], trace.formula), pick=pick)
-            return view
+            some: TracedTensor = function(x, index)
+            some._set_trace(*after_step([trace], trace.formula), pick=pick)
+            return some
         items = arguments[1] if isinstance(arguments[1], tuple) else (arguments[1],)
         if not all(item is ... or isinstance(item, slice) for item in items):
             return None
@@ -176,8 +176,8 @@ def _slice(function: Any, call: Any, x: TracedTensor, trace: Trace) -> Tensor | 
     formula = formulas.sliced(trace.formula, whole, part)
     if formula is None:
         return None
-    view = function(*arguments, **call[1])
-    is_copy = function is Tensor.view_as and not torch.is_grad_enabled()
+    view: TracedTensor = function(*arguments, **call[1])
+    is_copy = function.__name__ == "view_as" and not torch.is_grad_enabled()
     view._set_trace(*after_step([trace], formula), original=trace if is_copy else None)
     return view
 

@@ -90,10 +90,8 @@ def first_tensor(record: Record, a: Tensor, b: Tensor) -> FusedTensor:
     """The sum of the states."""
     with as_plain_tensors():
         a, b = a.clone(), b.clone()
-        total, formula = (
-            deferred(FusedTensor, record, torch.add, ((a, b), {})),
-            formulas.start(a, b),
-        )
+        total = deferred(FusedTensor, record, torch.add, ((a, b), {}))
+        formula = formulas.start(a, b)
         assert formula is not None
         total._set_trace(formula, (Passage(),))
         return total

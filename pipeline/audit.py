@@ -150,7 +150,7 @@ def _device_problems(
         try:
             found.update(kernels_in(name, data, variant.code_object))
         except (BuildError, ELFError) as error:
-            yield f"{name} is not sound device code: {error}"
+            yield f"{name} is not valid device code: {error}"
             return
     if Targets.of(found) != variant.targets:
         yield f"It has code for [{Targets.of(found)}], not [{variant.targets}]."

@@ -1,4 +1,4 @@
-"""Builds each wheel asked for, whatever becomes of the others, and reports on them all."""
+"""Builds each wheel asked for, even if others fail, and reports on them all."""
 
 from __future__ import annotations
 

@@ -97,7 +97,7 @@ def copy_into_checkout(base_wheel: Path) -> None:
 def _replace(folder: Path, files: Files) -> None:
     for name, data in files.items():
         write_file(folder / name, data)
-    # What an earlier build left no longer matches the sources. A folder follows its files.
+    # What an earlier build left no longer matches the sources. Emptied folders go too.
     for path in sorted(folder.rglob("[!.]*"), reverse=True):
         if path.is_file() and path.relative_to(folder).as_posix() not in files:
             path.unlink(missing_ok=True)

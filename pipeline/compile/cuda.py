@@ -15,7 +15,7 @@ from ..toolchain.fetch import environment, install, tool
 from .steps import MODULE, Files, Runner, Step, run_cached, with_headers
 
 FATBIN, PTX = "kernels.fatbin", "kernels.ptx"
-# The kernels compare __CUDA_ARCH__ with these alone, so the chips between two of them share PTX.
+# The kernels compare __CUDA_ARCH__ only with these, so the chips between two of them share PTX.
 GENERATIONS = (70, 80)
 _FLAGS = ("-std=c++14", "-I.")
 
@@ -54,14 +54,14 @@ def device_code(variant: Variant, sources: Files) -> dict[str, bytes]:
     targets = variant.targets.machine + variant.targets.ptx
     images = dict(in_parallel(image, targets))
     packer = tool("fatbinary") if borrows_packer(variant) else prefix
-    # Compressed, it is a third as much to read and check on a first call.
+    # Compression leaves a third as many bytes for the first loss to read and checksum.
     flags = ("-64", "-compress-all", f"--create={FATBIN}", *map(_image_flag, targets))
     command = (f"{packer}/bin/fatbinary", *flags)
     return {FATBIN: run_cached(Step(variant.name, command, images, FATBIN, env))}
 
 
 def borrows_packer(variant: Variant) -> bool:
-    """The registries have no fatbinary of CUDA 11."""
+    """Whether it is packed by CUDA 12's fatbinary, since the registries have none of CUDA 11."""
     return variant.toolkit.startswith("11.") and not variant.ptx_only
 
 
@@ -74,7 +74,7 @@ def shared_ptx(chip: str, can_build: Sequence[str]) -> str:
 def with_nvcc(
     nvcc: Sequence[str], targets: Targets, sources: Files, run: Runner
 ) -> dict[str, bytes]:
-    """The same, by an installed toolkit's own driver program."""
+    """The device code of a source install, compiled by the machine's own nvcc."""
     codes = [f"-gencode=arch={ptx_of(t)},code={t}" for t in targets.machine + targets.ptx]
     flags = (*_FLAGS, "-Wno-deprecated-gpu-targets", *codes)
     command = (*nvcc, "-fatbin", *flags, MODULE, "-o", FATBIN)

@@ -10,7 +10,8 @@ from ..support.system import in_parallel
 from ..toolchain.fetch import environment, install, tool
 from .steps import MODULE, Files, Runner, Step, run_cached, with_headers
 
-# The pinned clang gives each of these the instructions of an older chip, so they share assembly.
+# The pinned clang emits the same instructions for each of these chips as for its twin, so the
+# twin's assembly is compiled once and assembled for each.
 TWINS = {
     **{f"gfx101{last}": "gfx1010" for last in range(3)},
     **{f"gfx103{last}": "gfx1030" for last in range(7)},
@@ -19,8 +20,8 @@ TWINS = {
 }
 # Chips that the variants' clang does not know, and the tool of variants.toml that does.
 NEWER = {"gfx1250": "clang23"}
-# The pinned device libraries have no file for those chips. The functions that we call ask only
-# whether a chip is gfx10 or later, so gfx1201's serves.
+# The pinned device libraries have no oclc_isa_version file for those chips. The functions that we
+# call only check whether the chip is gfx10 or later, so gfx1201's file gives the right code.
 _NEWER_LIBRARIES = (
     *("ocml", "ockl", "oclc_unsafe_math_off", "oclc_finite_only_off"),
     *("oclc_wavefrontsize64_off", "oclc_isa_version_1201", "oclc_abi_version_500"),
@@ -61,7 +62,7 @@ def device_code(variant: Variant, sources: Files) -> dict[str, bytes]:
 def with_clang(
     clang: Sequence[str], targets: Targets, sources: Files, run: Runner
 ) -> dict[str, bytes]:
-    """The same, by an installed ROCm's clang, which compiles each target from the source."""
+    """The device code of a source install, compiled for each target by the machine's own clang."""
     steps = [_compile("warp-rnnt", clang, f"{target}.co", sources) for target in targets.machine]
     return dict(in_parallel(lambda step: (step.output, run(step)), steps))
 

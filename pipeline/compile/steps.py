@@ -1,4 +1,4 @@
-"""One run of a compiler, described so fully that the description is the key to the cache."""
+"""One run of a compiler, with its command and every input, which together are its cache key."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def run_afresh(step: Step) -> bytes:
 
 
 def run_cached(step: Step) -> bytes:
-    """The label is no part of the key, so variants share what they would compile alike."""
+    """The label is left out of the key, so variants that run the same step share its output."""
 
     def fill(folder: Path) -> None:
         (folder / "output").write_bytes(run_afresh(step))

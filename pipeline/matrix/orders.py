@@ -19,7 +19,7 @@ class Order:
     """One wheel to build: a platform's base wheel, or a variant with the targets asked for."""
 
     product: Platform | Variant
-    refusal: str = ""
+    refusal: str = ""  # why it cannot be built with those targets
 
     @property
     def label(self) -> str:
@@ -29,7 +29,7 @@ class Order:
 def plan(
     matrix: Matrix, names: Sequence[str], environ: Mapping[str, str], with_base: bool = True
 ) -> list[Order]:
-    """The named wheels or, with no names, the defaults. A variant brings this machine's base."""
+    """The named wheels or, with no names, the defaults. A variant adds the x86_64 base wheel."""
     platforms = {platform.label: platform for platform in PLATFORMS.values()}
     known = [*platforms, *matrix.variants]
     names = [name for word in names for name in word.lower().replace(",", " ").split()]
@@ -76,7 +76,7 @@ def fewest_for_every_chip(matrix: Matrix) -> list[Variant]:
             else:
                 machines.add(Machine(gpus=(chip,), torch=Torch("", hip=level)))
 
-    needs = set()  # of each set, one variant must be installed
+    needs = set()  # for each machine, its equally good variants, one of which must be installed
     for machine in machines:
         fits = [fit for fit in rank(machine, choices) if not fit.obstacle]
         best = frozenset(fit.variant.name for fit in [f for f in fits if f.native] or fits)

@@ -21,9 +21,9 @@ def locked(name: str) -> BaseFileLock:
 
 
 def cached(kind: str, inputs: object, fill: Callable[[Path], None]) -> Path:
-    """Returns the cache's folder for `inputs`, calling `fill` on it first if it is not whole.
+    """Returns the cache's folder for `inputs`, calling `fill` on it first unless it is complete.
 
-    The folder is filled in place, since environments cannot be moved, and marked last.
+    The folder is filled in place, since environments cannot be moved, and then marked complete.
     """
     name = f"{kind}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]}"
     folder = cache_root() / name

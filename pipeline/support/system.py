@@ -1,4 +1,4 @@
-"""Running programs and writing files, in ways that an interruption cannot spoil."""
+"""Running programs and writing files, so that an interruption leaves no partial file."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def run(
     env: Mapping[str, str] | None = None,
     live: bool = False,
 ) -> str:
-    """Runs a program and returns its output or, if `live`, lets the terminal have it."""
+    """Runs a program and returns its output or, if `live`, lets it print to the terminal."""
     words = [str(word) for word in command]
     try:
         process = subprocess.Popen(

@@ -1,4 +1,4 @@
-"""Turns a recipe into a folder. Each registry is reached by its own client and its settings.
+"""Installs a toolchain into the cache. Each registry is reached by its own client and its settings.
 
 locks/ has the hash of every package that makes or audits a wheel, dependencies included.
 """
@@ -60,12 +60,12 @@ def packages(recipe: Recipe) -> list[Package]:
 
 
 def environment(prefix: Path) -> dict[str, str]:
-    """Nothing is inherited: CPATH, HIPCC_COMPILE_FLAGS_APPEND and their like change a wheel."""
+    """A compiler's variables. None is inherited, since those such as CPATH would change a wheel."""
     return {"PATH": f"{prefix}/bin:/usr/bin:/bin", "LC_ALL": "C"}
 
 
 def conda(packages: Sequence[str], prefix: Path | None, platform: str = "linux-64") -> str:
-    """Installs conda-forge packages into `prefix`. With none, returns the files that it would."""
+    """Installs conda-forge packages into `prefix`. With no prefix, lists their files instead."""
     program = [sys.executable, Path(__file__).with_name("conda.py"), cache_root(), platform]
     try:
         with locked("conda"):
@@ -98,7 +98,7 @@ def python_with(group: str) -> Path:
 
 
 def write_locks() -> None:
-    """Locks what is new in variants.toml and pyproject.toml. The rest keeps its files."""
+    """Locks what is new in variants.toml and pyproject.toml. Existing locks stay as they are."""
     before = _conda_lock()
     keys = sorted({" ".join(recipe.conda) for recipe in load().recipes.values() if recipe.conda})
     after = {key: before.get(key) or conda(key.split(), None).split() for key in keys}
@@ -129,7 +129,7 @@ def _pypi(pins: Sequence[str], prefix: Path) -> None:
 
 
 def _drop_rpath(prefix: Path) -> None:
-    """conda's gcc writes its own path into all that it links, and patchelf leaves the string."""
+    """conda's gcc writes its own path into what it links, and patchelf cannot erase the string."""
     for specs in prefix.glob("lib/gcc/*/*/specs"):
         text = specs.read_text()
         specs.unlink()  # it may be a hard link into the package cache

@@ -128,7 +128,7 @@ def test_a_gfx1250_kernel_without_its_hardware_workaround(sound):
 @each(CUDA, ROCM)
 def test_truncated_code(sound, product):
     code = {name: data[:1000] for name, data in code_of(product).items()}
-    refused(with_code(sound(product), product, code), product, "is not sound device code")
+    refused(with_code(sound(product), product, code), product, "is not valid device code")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """Run as a script: asks NVIDIA's driver for its GPUs and prints one JSON object per finding.
 
-It has a process to itself because a sick driver can hang or crash whoever loads it.
+It has a process to itself because a faulty driver can hang or crash whoever loads it.
 """
 
 from __future__ import annotations

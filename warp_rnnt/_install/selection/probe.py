@@ -227,9 +227,9 @@ def run_child(command: Sequence[str], seconds: float) -> tuple[list[dict[str, An
         if line.startswith(b'{"'):
             with contextlib.suppress(ValueError):
                 findings.append(json.loads(line))
-    last_words = err.decode(errors="replace").strip().splitlines()
-    if failure and last_words:
-        failure += f" ({last_words[-1].strip()[:300]})"
+    error_lines = err.decode(errors="replace").strip().splitlines()
+    if failure and error_lines:
+        failure += f" ({error_lines[-1].strip()[:300]})"
     return findings, failure
 
 

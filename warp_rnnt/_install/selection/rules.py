@@ -126,7 +126,7 @@ def guiding_torch(machine: Machine) -> Torch | None:
 
 
 def gpus_that_count(machine: Machine) -> tuple[str, ...]:
-    """The GPUs that torch would use; if it can use none, those that a better torch would."""
+    """The GPUs that torch would use; if it can use none, those that another build would."""
     torch = guiding_torch(machine)
     gpus = without_display_chips(machine.gpus_of(torch.platform) if torch else machine.gpus)
     return tuple(gpu for gpu in gpus if not (torch and machine.torch_lacks(gpu))) or gpus
@@ -155,7 +155,7 @@ def rank(machine: Machine, variants: Sequence[Variant]) -> list[Fit]:
 
 
 def companions(machine: Machine, fits: Sequence[Fit]) -> list[Variant]:
-    """With no torch to follow: the best variant for each other kind of torch that may come."""
+    """If torch's build is unknown, the best variant for each other build that may be installed."""
     if guiding_torch(machine):
         return []
     by_runtime: dict[int | None, Variant] = {}

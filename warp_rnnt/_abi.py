@@ -33,6 +33,7 @@ FUNCTIONS = {
     "list_selected": 2,
     "copy_matrices": 3,
     "joint_hidden": 3,
+    "dropout_mask": 4,
     "joint_scatter": 5,
     "choose_ranges": 6,
     "prune": 6,

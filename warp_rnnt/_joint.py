@@ -193,7 +193,7 @@ class Joint(Operation):
         saved = [forward.state]
         if made and problem.for_gradient and not state:
             tile, selection = made
-            saved += *tiles.operands, *map(_as_integers, tile[:2]), *(selection or ())
+            saved += [*tiles.operands, *map(_as_integers, tile[:2]), *(selection or ())]
         return forward.finish(None), saved
 
     def backward(

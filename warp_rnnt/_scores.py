@@ -71,7 +71,7 @@ def resolve(
     Args:
         takes_hat: Whether the operation can normalise rows as HAT's.
     """
-    found: JointParts | RealScores = scores, durations
+    found: JointParts | RealScores = (scores, durations)
     fused: Any = scores if is_fused(scores) else durations
     if is_fused(fused):
         found = fused._resolve(scores, durations, options, takes_hat)

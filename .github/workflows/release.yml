@@ -106,7 +106,7 @@ jobs:
           python -m uv pip install --system --torch-backend cpu --group torch --group quick
           python -m pip install --no-index --find-links dist warp-rnnt
       - run: python -m warp_rnnt doctor
-      - run: python -m pytest --numprocesses=auto --route=cpu -m "not large" tests/losses tests/core
+      - run: python -m pytest --numprocesses=auto --route=cpu -m "not large" tests/losses tests/core tests/objectives
 
   assemble:
     needs: [test, weekly, wheel, platform]

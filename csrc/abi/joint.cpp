@@ -78,6 +78,17 @@ int wrnnt_joint_hidden(const wrnnt_call* call, const wrnnt_joint* joint,
   });
 }
 
+int wrnnt_dropout_mask(const wrnnt_call* call, const wrnnt_joint* joint, const int* first_column,
+                       void* kept) {
+  return on_device(call, [&](auto device) {
+    const wrnnt_layout& layout = call->problem.layout;
+    const WriteDropoutMask job = {layout, *joint, static_cast<Octet<unsigned char>*>(kept),
+                                  *first_column / kOctet};
+    return run(device, Offset(layout.utterances) * layout.frames * layout.positions, joint->width,
+               job);
+  });
+}
+
 int wrnnt_joint_scatter(const wrnnt_call* call, const wrnnt_joint* joint,
                         const wrnnt_hidden* hidden, void* encoder_gradient,
                         void* predictor_gradient) {

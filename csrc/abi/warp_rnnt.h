@@ -366,6 +366,10 @@ WRNNT_API int wrnnt_copy_matrices(const wrnnt_call* call, const wrnnt_copy* firs
 // the column, and the cell's utterance, frame and position.
 WRNNT_API int wrnnt_joint_hidden(const wrnnt_call* call, const wrnnt_joint* joint,
                                  const wrnnt_hidden* hidden);
+// Writes that mask as (utterances, frames, positions, width) bools, for the columns from
+// `first_column` on, a multiple of 8. It needs no state, and of the joint only dropout and width.
+WRNNT_API int wrnnt_dropout_mask(const wrnnt_call* call, const wrnnt_joint* joint,
+                                 const int* first_column, void* kept);
 // Takes the units' gradient in `units`, which it overwrites. The first tile fills the two arrays,
 // and later ones add to them. They are Reals, or in the states' dtype if the tile is the only one.
 WRNNT_API int wrnnt_joint_scatter(const wrnnt_call* call, const wrnnt_joint* joint,

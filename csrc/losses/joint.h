@@ -223,4 +223,29 @@ struct JointTile {
   }
 };
 
+// An item is a cell of the padded batch.
+struct WriteDropoutMask {
+  enum { kTeam = kWarp };
+  wrnnt_layout layout;
+  wrnnt_joint joint;
+  Octet<unsigned char>* kept;
+  Offset first_octet;
+
+  template <typename Team>
+  WRNNT_INLINE void operator()(Offset item, Team team) const {
+    const Offset row = item / layout.positions;
+    const unsigned key = dropout_key(joint, int(row / layout.frames), int(row % layout.frames),
+                                     int(item % layout.positions));
+    const int octets = joint.width / kOctet;
+    for (int octet = team.lane; octet < octets; octet += Team::kSize) {
+      Octet<float> ones;
+      WRNNT_EACH_COLUMN(i) ones.at[i] = 1;
+      drop(joint, 1.f, key, unsigned(first_octet + octet), ones.at);
+      Octet<unsigned char> flags;
+      WRNNT_EACH_COLUMN(i) flags.at[i] = ones.at[i] != 0;
+      kept[item * octets + octet] = flags;
+    }
+  }
+};
+
 }  // namespace wrnnt

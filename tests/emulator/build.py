@@ -29,7 +29,7 @@ POSSIBLE = bool(
     and all(map(find_spec, ("pipeline", "filelock")))
     and sys.version_info >= (3, 9)
 )
-SUITES = "tests/losses tests/core"
+SUITES = "tests/losses tests/core tests/objectives"
 
 
 class Compiler(NamedTuple):

@@ -73,7 +73,7 @@ def test_every_loss_and_slice_of_one_call_has_one_mask(device):
 
 @pytest.mark.parametrize("body", [dropped, lambda m, x: hat(m, x, dropout=0.3)])
 def test_logits_read_after_the_loss_are_the_ones_that_it_saw(device, body, monkeypatch):
-    monkeypatch.setattr(mask, "_CPU_PIECE", 7 * H)  # several pieces, the last one short
+    monkeypatch.setattr(mask, "_PIECE_UNITS", 7 * H)  # several pieces, the last one short
     joint = both(body, device)[1]
     logits = joint.logits()
     with never_built():

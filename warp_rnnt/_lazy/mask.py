@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import ctypes
+
 import torch
 from torch import Tensor
 
-from .._hidden import cell_place, draw_seed, drop
+from .._abi import pack_joint
+from .._hidden import cell_place, draw_seed, drop, dropout_numbers
+from .._library import library_for
+from .._options import Options
+from .._passes import Pass
+from .._problem import PADDED, ROWS, Layout, Problem
+from .._tiling import rounded_up
 
-# Units in a piece of a whole mask. Its hash takes several int64 temporaries of half that size.
-_CPU_PIECE, _GPU_PIECE = 2**18, 2**24
+# The slow path hashes so many units at a time, which takes several int64 temporaries.
+_PIECE_UNITS = 2**22
 
 
 class Mask:
@@ -35,11 +43,26 @@ class Mask:
 
     def kept(self, cells: tuple[range, ...], width: int) -> Tensor:
         """(N, T, U+1, H) bool."""
+        device, shape = self.seed.device, tuple(map(len, cells))
+        library = None if self.seed.is_meta else library_for(device)
+        if library is None:
+            return self._kept_on_the_slow_path(cells, width)
+        seed, padded = self.seed_from(cells), rounded_up(width)
+        kept = torch.empty((*shape, padded), dtype=torch.bool, device=device)
+        joint = pack_joint(
+            0, 0, 0, 0, seed.data_ptr(), *dropout_numbers(self.rate), 0, 0, padded, 0
+        )
+        problem = Problem(Options(), Layout(PADDED, *shape), ROWS, torch.float32, 0, False)
+        first_column = ctypes.byref(ctypes.c_int(self.first_column))
+        Pass(library, problem).run("dropout_mask", joint, first_column, kept.data_ptr())
+        return kept[..., :width]
+
+    def _kept_on_the_slow_path(self, cells: tuple[range, ...], width: int) -> Tensor:
         device = self.seed.device
         n, t, u = (torch.arange(axis.start, axis.stop, device=device) for axis in cells)
         places = cell_place(n[:, None, None], t[:, None], u)
         kept = torch.empty((places.numel(), width), dtype=torch.bool, device=device)
-        rows = max((_CPU_PIECE if device.type == "cpu" else _GPU_PIECE) // max(width, 1), 1)
+        rows = max(_PIECE_UNITS // max(width, 1), 1)
         for piece, its_places in zip(kept.split(rows), places.flatten().split(rows)):
             piece.copy_(self.apply(piece.fill_(True), its_places))
         return kept.view(*places.shape, width)

@@ -86,7 +86,7 @@ def fitted(kind, sizes=SIZES, sureness=12.0, seed=0):
 
     encoder = noise(len(sizes), int(frames.max()) + 1, TOKENS)
     predictor = noise(len(sizes), int(labels.max()) + 2, TOKENS)
-    targets = torch.full((len(sizes), int(labels.max()) + 1), 3)
+    targets = torch.full((len(sizes), int(labels.max()) + 1), 3, dtype=torch.int64)
     for n, (_, count) in enumerate(sizes):
         order = 3 + torch.randperm(TOKENS - 4, generator=generator)  # the last is never spoken
         for u in range(count):

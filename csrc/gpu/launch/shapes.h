@@ -161,12 +161,15 @@ int input_gradients(Gpu gpu, const SimpleGrid<Real>& grid) {
 template <template <typename> class Job, typename Stored>
 int run_rows(Gpu gpu, const Job<Stored>& job) {
   using Kernel = RowJobKernel<Job<Stored>>;
-  // A group grows until its loads fill a cache line, and after that only as far as it must to keep
-  // to 16 packets a lane: all its lanes repeat the work that is done once a cell.
+  // All of a group's lanes repeat the work on its cell, so a pass that only reads takes few lanes.
+  // One that writes is bound by memory, and is faster the longer the runs that a group stores.
+  const wrnnt_objective& tiles = job.objective;
+  const bool writes = tiles.logits.gradient || tiles.target.gradient;
   const int packets = job.plan.scores.vocabulary / Packet<Stored>::kSize;
-  int bits = 0;
-  while ((1 << bits) < kWarp && ((bits < 3 ? kRowLoads : 16) << bits) < packets) ++bits;
-  const Offset threads = Offset(job.objective.logits.rows.count) << bits;
+  const int lane_packets = writes ? 8 : tiles.target.rows.scores ? 16 : 32;
+  int bits = writes ? 2 : packets >= 16;
+  while ((1 << bits) < kWarp && (lane_packets << bits) < packets) ++bits;
+  const Offset threads = Offset(tiles.logits.rows.count) << bits;
   return launch(gpu, divide_up(threads, Kernel::kThreads), Kernel{job, bits});
 }
 

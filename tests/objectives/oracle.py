@@ -32,7 +32,7 @@ def arcs(logits, labels, frames_lengths, labels_lengths, *, blank=0, hat=False, 
     live, rows = _live_rows(logits, frames_lengths, labels_lengths)
     tokens, *jumps = _parts(rows, durations)
     tokens = _hat(tokens, blank) if hat else _log_softmax(tokens)
-    following = torch.full((len(rows), rows.shape[2]), -1)
+    following = torch.full((len(rows), rows.shape[2]), -1, dtype=torch.int64)
     for n, count in enumerate(labels_lengths.tolist()):
         following[n, :count] = labels[n, :count]
     columns = torch.arange(tokens.shape[-1])

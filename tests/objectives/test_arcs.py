@@ -51,7 +51,7 @@ def test_a_very_large_vocabulary(device):
 def test_a_vocabulary_of_only_the_blank(device):
     result, gradient = verify(zeros_batch([(3, 0)], 1), device)
     assert result.view(-1, 3).tolist() == [[0, -math.inf, -math.inf]] * 3
-    assert not gradient.any()
+    assert not (gradient.double() != 0).any()
 
 
 @every_kind
@@ -97,7 +97,7 @@ def test_a_row_of_minus_infinity_has_no_arcs(device, options):
     batch = batch_for(options)
     batch.scores[0, 1, 1] = -math.inf
     result, gradient = verify(batch, device, **options)
-    assert (result[0, 1, 1] == -math.inf).all() and not gradient[0, 1, 1].any()
+    assert (result[0, 1, 1] == -math.inf).all() and not (gradient[0, 1, 1].double() != 0).any()
 
 
 @every_kind

@@ -77,7 +77,7 @@ def test_the_sides_may_have_different_dtypes(device, pair, monkeypatch):
 def test_equal_sides_give_exactly_zero(device, symmetric):
     (logits, _), lengths = sides_for(100)
     result, *found = step([logits, logits], lengths, device, symmetric=symmetric)
-    assert not result.any()
+    assert not (result.double() != 0).any()
     assert all(gradient.abs().max() < 1e-15 for gradient in found)
 
 
@@ -147,7 +147,7 @@ def test_a_cell_with_no_incoming_gradient_gets_none(device):
     incoming = torch.ones(sides[0].shape[:3])
     incoming[1, 2] = 0
     for gradient in step(sides, lengths, device, incoming, symmetric=True)[1:]:
-        assert not gradient[1, 2].any() and gradient[1, 1, 1].all()
+        assert not (gradient[1, 2].double() != 0).any() and (gradient[1, 1, 1] != 0).all()
 
 
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)

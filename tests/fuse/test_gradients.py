@@ -234,6 +234,26 @@ def test_reading_the_logits_after_a_checkpointed_loss(read, recwarn):
     assert not [x for x in recwarn if "warp_rnnt" in str(x.message)]
 
 
+def read_by_numpy(x):
+    return float(x.detach().numpy().sum())
+
+
+def numpy_between(x):
+    first = checkpoint(plain_loss, x, use_reentrant=False)
+    return first + read_by_numpy(x) + checkpoint(plain_loss, x, use_reentrant=False)
+
+
+def numpy_within(x):
+    both_sides = lambda x: plain_loss(x) + read_by_numpy(x) + plain_loss(x)  # noqa: E731
+    return checkpoint(both_sides, x, use_reentrant=False)
+
+
+@pytest.mark.skipif(saving_hooks() == "unknown", reason="this torch does not show its hooks")
+@pytest.mark.parametrize("loss", [numpy_between, numpy_within])
+def test_a_checkpoint_repeats_each_loss_as_it_was_before_or_after_numpy(loss):
+    assert_as_stock(dropped, lambda m: loss(m.logits()), says_once("`numpy`"))
+
+
 def test_offloading_saved_tensors_builds_nothing(device):
     def forward(m):
         with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x):

@@ -68,9 +68,12 @@ class _Bypass(torch.autograd.Function):
         return (None, gradient, *[None] * ctx.count)
 
 
-def bypass(parts: Sequence[Any], logits: Sequence[Tensor], route: Sequence[Passage]) -> list[Any]:
+def bypass(
+    parts: Sequence[Any], logits: Sequence[LazyTensor], route: Sequence[Passage]
+) -> list[Any]:
     """A formula's tensors, to be used in place of `logits`, whose gradient would take `route`."""
     parts = list(parts)
+    logits[0]._record.note_use()
     for i, part in enumerate(parts):
         if part is not None and part.requires_grad:
             parts[i] = _Bypass.apply(route, part, *logits)  # type: ignore[no-untyped-call]

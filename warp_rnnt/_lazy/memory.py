@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
-from .causes import CUSTOM_FUNCTION, Cause, caller, is_in_backward
-from .saving import is_in_inner_checkpoint, packing_hook, saving_hooks
+import math
+from typing import Any
+
+import torch
+
+from .causes import CUSTOM_FUNCTION, Cause, caller
+from .saving import is_in_inner_checkpoint, packing_hook
 
 _INNER_CHECKPOINT = Cause(
     "they enter a checkpoint within offloading or another checkpoint, which repeats it on a copy",
     "Put the joint inside that checkpoint too, or leave the loss out of it: it keeps little.",
 )
+
+
+def _running_node() -> int | None:
+    """In a backward pass, its number. Autograd numbers nodes in the order that it makes them."""
+    node: Any = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
 
 
 class Memory:
@@ -17,8 +28,8 @@ class Memory:
     def __init__(self) -> None:
         self.writes = 0
         self.writer = CUSTOM_FUNCTION  # the last step that wrote to it, or may have
-        self._is_exposed = False
-        self._is_checkpointed = False  # whether a checkpoint used it before it was exposed
+        self._exposed_at: float | None = None  # the number of the first node made after that
+        self._exposed_again_by: int | None = None  # a node whose checkpoint has repeated that
         self._made_under = id(packing_hook())
 
     def note_write(self) -> None:
@@ -28,17 +39,24 @@ class Memory:
             "Scale or shift whole rows instead, as in `logits - penalties`.",
         )
 
-    def expose(self, cause: Cause) -> None:
-        """Note that code has it whose writes cannot be counted, such as NumPy's."""
-        self._is_exposed, self.writer = True, cause
-        self._is_checkpointed &= not is_in_backward()
+    def expose(self, cause: Cause, within_use: bool = False) -> None:
+        """Note that code has it whose writes cannot be counted, such as NumPy's.
+
+        Args:
+            within_use: Whether the running checkpoint has already relied on its formula.
+        """
+        self.writer, self._exposed_again_by = cause, _running_node()
+        if self._exposed_at is None:
+            is_repeated = within_use or self._exposed_again_by is not None
+            self._exposed_at = math.inf if is_repeated else torch._C._autograd._get_sequence_nr()
 
     def may_have_changed(self, writes: int) -> bool:
-        """Since it had had so many writes. Both passes of a checkpoint must get one answer."""
-        if not self._is_exposed and saving_hooks() in ("checkpoint", "unknown"):
-            if self._made_under != id(packing_hook()) and is_in_inner_checkpoint():
-                self.expose(_INNER_CHECKPOINT)
-            else:
-                self._is_checkpointed |= not is_in_backward()
-        is_exposed = self._is_exposed and not (self._is_checkpointed and is_in_backward())
+        """Since it had had so many writes. A checkpoint's second pass gets its first's answer."""
+        if self._exposed_at is None:
+            if self._made_under == id(packing_hook()) or not is_in_inner_checkpoint():
+                return writes != self.writes
+            self.expose(_INNER_CHECKPOINT)
+            return True
+        node = _running_node()
+        is_exposed = node is None or node >= self._exposed_at or node == self._exposed_again_by
         return is_exposed or writes != self.writes

@@ -148,6 +148,7 @@ def deferred(kind: type[_Traced], record: Record, function: Any, call: Any) -> _
 def _drop(formula: Formula, in_place: bool, units: TracedTensor) -> Tensor:
     """Dropout with the formula's mask."""
     assert formula.mask is not None
+    units._record.note_use()
     make = functools.partial(formula.mask.kept, formula.cells, units.shape[3])
     meta = torch.empty(units.shape, dtype=torch.bool, device="meta")
     kept = units._made_by(units._record, make, meta)

@@ -23,6 +23,12 @@ _ATTRIBUTES_WITH_VALUES = ("data", "real", "T", "mT", "H", "mH", "__cuda_array_i
 _DIFFERENTIATING = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
+class _EagerParts(JointParts):
+    """The graph has just broken for these, and torch 2.1 cannot compile the loss that follows."""
+
+    results = eager(JointParts.results)
+
+
 class FusedTensor(TracedTensor):
     @classmethod
     @eager
@@ -141,7 +147,7 @@ def _joint_parts(tensors: list[Any], options: Options, takes_hat: bool) -> Joint
         parts = formulas.joint_parts(known, tensors[0].dtype, options, takes_hat)
     except Unfusable as refusal:
         return Cause(*refusal.args)
-    return JointParts(*bypass(parts[:4], tensors, route), *parts[4:])  # type: ignore[call-arg]
+    return _EagerParts(*bypass(parts[:4], tensors, route), *parts[4:])  # type: ignore[call-arg]
 
 
 def _set_data(x: Tensor, data: Tensor) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from .causes import CUSTOM_FUNCTION, Cause
 from .formula import Formula
 from .gradients import Passage
-from .values import LazyTensor
+from .values import LazyTensor, aten
 
 _NEW_LEAF = Cause(
     "requires_grad is turned on for its results, as a reentrant checkpoint does for its inputs",
@@ -43,6 +43,14 @@ class TracedTensor(LazyTensor):
             formula, route = formula.detached(), (Passage(),)
         node = None if route[0].obstacle else self.grad_fn
         self._trace = Trace(formula, route, self._memory.writes, self.requires_grad, node, **rest)
+
+    def _defer(self, operation: Any, call: Any, is_view: bool) -> Any:
+        result, trace = super()._defer(operation, call, is_view), self._trace
+        # Older torch makes this view unseen, when a custom Function returns its own input.
+        is_whole = operation is aten.view.default and result.shape == self.shape
+        if is_whole and trace is not None and trace.pick is None:
+            result._trace = trace._replace(route=(Passage(CUSTOM_FUNCTION),), original=None)
+        return result
 
     def _known(self) -> Trace | Cause:
         """Its trace, brought up to date, or why it has none."""

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .causes import CUSTOM_FUNCTION, Cause, Report
 from .memory import Memory
+from .saving import packing_hook, saving_hooks
 
 _Function = TypeVar("_Function")
 _Lazy = TypeVar("_Lazy", bound="LazyTensor")
@@ -86,6 +87,7 @@ class Record:
         self.columns = 0  # of the joint's output, once it has returned
         self.steps: deque[tuple[Any, Any, list[_Value]]] = deque()
         self.is_built = False
+        self.used_under = 0  # the id of the checkpoint's hook under which a formula was last used
         self.mode = "reading"  # what an operation does; or deferring, probing or unwrapping
         self.reader: Callable[[], Cause] = lambda: CUSTOM_FUNCTION
 
@@ -98,6 +100,10 @@ class Record:
             yield
         finally:
             self.mode, self.reader = before
+
+    def note_use(self) -> None:
+        """A formula has replaced a stock step, which a checkpoint would have to repeat."""
+        self.used_under = id(packing_hook()) if saving_hooks() == "checkpoint" else 0
 
     def add(self, function: Any, call: Any, results: Sequence[LazyTensor]) -> None:
         call = mapped(LazyTensor, lambda x: x._value, call)
@@ -201,7 +207,7 @@ class LazyTensor(Tensor):
     def _handed_out(self, cause: Callable[[], Cause]) -> Tensor:
         """`_real`, for code that may write to it unseen."""
         real = self._real(cause)
-        self._memory.expose(cause())
+        self._memory.expose(cause(), self._record.used_under == id(packing_hook()))
         return real
 
     def _adopt(self, real: Tensor) -> None:

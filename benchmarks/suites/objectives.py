@@ -111,7 +111,7 @@ def _built(case: DivergenceCase, sides: Sides) -> Step:
         for first in range(0, len(sides.encoder), SUB_BATCH):
             with torch.autocast(sides.encoder.device.type, case.dtype):
                 part = _built_divergence(case, _utterances(sides, slice(first, first + SUB_BATCH)))
-            part.sum().backward()  # type: ignore[no-untyped-call]
+            part.sum().backward()
             sums.append(part.detach())
         return torch.cat(sums), [leaf.grad for leaf in leaves[:-1] if leaf.grad is not None]
 

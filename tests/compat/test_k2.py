@@ -182,8 +182,10 @@ def test_the_joint_recursion_needs_matching_parts(px, py):
         )
 
 
-def test_with_cuda():
-    assert fast_rnnt.with_cuda() is torch.cuda.is_available()
+@pytest.mark.parametrize("has_gpu", [False, True])
+def test_with_cuda_says_whether_torch_has_a_gpu(has_gpu, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
+    assert fast_rnnt.with_cuda() is has_gpu
 
 
 def test_k2s_own_argument_order(device):

@@ -1,11 +1,12 @@
-"""The slow path where its two ends are on different devices, and what only it can meet."""
+"""The slow path against the kernels, on a device without float64, and under graph capture."""
 
 import pytest
 import torch
 from harness import needs_torch, on
 
-from warp_rnnt import _slow_path
+from warp_rnnt import _custom_ops, _slow_objectives, _slow_path
 from warp_rnnt._library import LIBRARIES
+from warp_rnnt.compat import _logprobs
 
 from .calls import PLAIN, every_call, k2, tensors_for
 
@@ -17,25 +18,15 @@ def assert_close_step(actual, expected):
         assert torch.allclose(ours, true, rtol=1e-5, atol=1e-5)
 
 
-@on("cpu", "gpu")
-@every_call
-@pytest.mark.parametrize("has_float64", [True, False])
-def test_it_agrees_with_the_kernels_a_few_cells_at_a_time(device, call, has_float64, monkeypatch):
-    tensors = call.tensors(device)
-    expected = call.step(tensors)
+def use_the_slow_path_in_small_tiles(device, monkeypatch):
     monkeypatch.setitem(LIBRARIES, device, None)
     for size in "_CPU_ELEMENTS", "_DEVICE_ELEMENTS":
         monkeypatch.setattr(_slow_path, size, 200)
-    if not has_float64:  # as on MPS
-        monkeypatch.setattr(_slow_path, "float64_device", lambda _: torch.device("cpu"))
-    assert_close_step(call.step(tensors), expected)
 
 
-@on("gpu")
-def test_the_arcs_of_sums_ask_for_no_float64_on_a_device_without_it(device, monkeypatch):
+def without_float64(monkeypatch):
+    """Treats a GPU as Apple's MPS: inside the returned mode, a float64 tensor on it is an error."""
     from torch.utils._python_dispatch import TorchDispatchMode
-
-    from warp_rnnt.compat import _logprobs
 
     class NoFloat64(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
@@ -43,6 +34,36 @@ def test_the_arcs_of_sums_ask_for_no_float64_on_a_device_without_it(device, monk
             assert not (getattr(result, "is_cuda", False) and result.dtype == torch.float64), op
             return result
 
+    for module in _slow_path, _slow_objectives, _logprobs:
+        monkeypatch.setattr(module, "float64_device", lambda _: torch.device("cpu"))
+    # Under a mode, the losses would run as custom ops, whose insides the mode cannot see.
+    monkeypatch.setattr(_custom_ops, "are_needed", lambda *_: False)
+    return NoFloat64()
+
+
+@on("cpu", "gpu")
+@every_call
+def test_it_agrees_with_the_kernels_a_few_cells_at_a_time(device, call, monkeypatch):
+    tensors = call.tensors(device)
+    expected = call.step(tensors)
+    use_the_slow_path_in_small_tiles(device, monkeypatch)
+    assert_close_step(call.step(tensors), expected)
+
+
+@on("gpu")  # A CPU always has float64.
+@every_call
+@needs_torch(1, 13, "TorchDispatchMode")
+def test_it_asks_for_no_float64_on_a_device_without_it(device, call, monkeypatch):
+    tensors = call.tensors(device)
+    expected = call.step(tensors)
+    use_the_slow_path_in_small_tiles(device, monkeypatch)
+    with without_float64(monkeypatch):
+        actual = call.step(tensors)
+    assert_close_step(actual, expected)
+
+
+@on("gpu")
+def test_get_rnnt_logprobs_asks_for_no_float64_on_a_device_without_it(device, monkeypatch):
     def step():
         lm, am = (given[name].to(device).requires_grad_() for name in ("lm", "am"))
         px, py = k2.get_rnnt_logprobs_smoothed(lm, am, given["labels"].to(device), 0)
@@ -50,8 +71,7 @@ def test_the_arcs_of_sums_ask_for_no_float64_on_a_device_without_it(device, monk
 
     given = tensors_for()
     expected = step()
-    monkeypatch.setattr(_logprobs, "float64_device", lambda _: torch.device("cpu"))
-    with NoFloat64():
+    with without_float64(monkeypatch):
         actual = step()
     assert_close_step(actual, expected)
 

@@ -35,19 +35,18 @@ def upgraded(row, keywords):
     return {"from_logits": False, **keywords} if checks and takes_any_scores(row) else keywords
 
 
-def upgraded_function(row):
-    """Likewise for 0.7.0's Functions, which have no `from_logits`."""
+def function_of(row):
+    """0.7.0's Functions have no `from_logits`, and now refuse the scores of these old calls."""
+    function = find(row["name"])
     if not (row["name"].startswith("warp_rnnt.RNNTLoss") and takes_any_scores(row)):
-        return find(row["name"])
-    compact = "Compact" in row["name"]
+        return function
 
-    def loss(*arguments):
-        options = dict(zip(("blank", "fastemit_lambda"), arguments[4:]))
-        return find("warp_rnnt.rnnt_loss")(
-            *arguments[:4], compact=compact, from_logits=False, **options
-        )
+    def with_lower_scores(scores, labels, frames_lengths, labels_lengths, *options):
+        # Less 4, they can be log-probabilities. That adds 4 to each of a path's T+U arcs.
+        costs = function(scores - 4, labels, frames_lengths, labels_lengths, *options)
+        return costs - 4 * (frames_lengths + labels_lengths).to(costs)
 
-    return loss
+    return with_lower_scores
 
 
 def assert_replays(function, row, device, keywords=None):
@@ -63,7 +62,7 @@ def load(row):
 
 @pinned("calls")
 def test_a_call_gives_the_same_result(row, device):
-    assert_replays(upgraded_function(row), row, device, upgraded(row, row["keywords"]))
+    assert_replays(function_of(row), row, device, upgraded(row, row["keywords"]))
 
 
 @pinned("modules")

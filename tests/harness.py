@@ -1,4 +1,4 @@
-"""Calls rnnt_loss as training code does, and holds what it returns to the reference."""
+"""Calls rnnt_loss as training code does, and compares its results with the float64 reference."""
 
 import contextlib
 import gc
@@ -25,7 +25,7 @@ needs_torchscript = pytest.mark.skipif(
 
 
 def on(*routes):
-    """Narrows a test's `device` to these back ends."""
+    """Runs a test that takes `device` on only these routes: "cpu", "portable" or "gpu"."""
     marks = {"gpu": pytest.mark.gpu}
     return pytest.mark.parametrize(
         "route", [pytest.param(route, marks=marks.get(route, ())) for route in routes]
@@ -65,7 +65,7 @@ def step(batch, weights=None, loss=None, **options):
     scores = batch.scores.detach().requires_grad_()
     result = (warp_rnnt.rnnt_loss if loss is None else loss)(scores, *batch[1:], **options)
     incoming = torch.ones_like(result) if weights is None else weights.to(result)
-    # The gradient tends to get this block next, which exposes any element left unwritten.
+    # The allocator tends to reuse this memory for the gradient, so unwritten elements will show.
     torch.empty(scores.shape, dtype=scores.dtype, device=scores.device).fill_(777)
     (gradient,) = torch.autograd.grad(result, scores, incoming)
     assert result.device == gradient.device == scores.device
@@ -73,7 +73,7 @@ def step(batch, weights=None, loss=None, **options):
 
 
 def run(batch, device, weights=None, *, compact=False, **options):
-    """`step` on `device` in either layout. Results come back padded, beside `batch`."""
+    """`step` on `device` in either layout. Results come back padded, on the batch's device."""
     home = batch.scores.device
     if not compact:
         return tuple(x.to(home) for x in step(batch.to(device), weights, **options))
@@ -132,7 +132,7 @@ def peak_bytes(device, work):
 
 
 def check_ops(run):
-    """Holds each of our custom ops that `run` calls to torch's opcheck."""
+    """Runs torch's opcheck on each of our custom ops that `run` calls."""
     from torch.utils._python_dispatch import TorchDispatchMode
 
     calls = []

@@ -8,11 +8,8 @@ import math
 from typing import NamedTuple
 
 import torch
-from reference import INF, Reference
+from reference import INF, LOWEST, Reference
 from torch.nn.functional import pad
-
-# The documented range: an arc with a lower log-weight counts as absent.
-LOWEST = -1.04e8
 
 
 class Arc(NamedTuple):
@@ -94,7 +91,7 @@ class Lattice:
         ]
 
     def _sweep(self, combine, backward):
-        """(T+1, U+1): alpha, or beta. A last row and column of -inf stand for all outside."""
+        """(T+1, U+1): alpha, or beta. Arcs that leave the lattice land in a border of -inf."""
         frames, labels = self.frames, self.labels
         weights = pad(
             torch.stack([a.weights.detach() for a in self.arcs]), (0, 1, 0, 2), value=-INF

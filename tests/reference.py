@@ -1,4 +1,4 @@
-"""The transducer loss in plain float64 log space, and the bounds that results are held to.
+"""The transducer loss in plain float64 log space, and the tolerances that results must meet.
 
 It shares nothing with warp_rnnt. Every comparison here fails on an unexpected NaN.
 """
@@ -10,6 +10,8 @@ import torch
 from torch.nn.functional import pad
 
 INF = math.inf
+# The documented range: an arc with a lower log-weight counts as absent.
+LOWEST = -1.04e8
 
 
 class Batch(NamedTuple):
@@ -144,6 +146,7 @@ class Reference:
         arcs = rows.gather(-1, columns).cpu()
         arcs[..., 1] += delay_penalty * ((t - 1) / 2 - torch.arange(t).double())[:, None]
         arcs[-1, :-1, 0] = -INF
+        arcs.masked_fill_(arcs < LOWEST, -INF)
         return arcs[..., 0], pad(arcs[..., 1], (0, 0, 0, 1), value=-INF)[:, :-1]
 
     def live_gradient(self, n):
@@ -166,7 +169,7 @@ class Reference:
         return result
 
     def assert_matches(self, costs, gradient, weights=None, *, relative_only=False, only=None):
-        """Holds each utterance (or those in `only`) to the bounds, and its padding to exact 0."""
+        """Checks each utterance (or those in `only`), and that its padding's gradient is 0."""
         assert costs.shape == self.costs.shape
         assert gradient.shape == self.batch.scores.shape
         assert gradient.dtype == self.batch.scores.dtype
@@ -198,8 +201,8 @@ def assert_cost(actual, expected, arcs, *, relative_only=False, name="cost"):
 def assert_gradient(actual, expected, arcs=0, *, scale=1.0, relative_only=False, name="gradient"):
     """Within 1e-5 in relative norm, or 1e-6 (times the incoming `scale`) in every element.
 
-    The bounds grow in proportion past `arcs` = T+U = 2,000. In float64 they are 1e-4 of that,
-    which is what this log-space reference can vouch for. A 16-bit gradient must be such a
+    The tolerances grow in proportion past `arcs` = T+U = 2,000. In float64 they are 1e-4 of that,
+    which is as accurate as this log-space reference is. A 16-bit gradient must be such a
     gradient, rounded to nearest.
     """
     assert actual.shape == expected.shape

@@ -74,7 +74,7 @@ def test_labels_and_lengths_on_the_cpu_never_wait_for_the_gpu(device, call, pinn
             call.finish(*started)
         return queued.query()
 
-    # A first call loads kernels, and a busy host may be late. A call that waits does so always.
+    # The GPU may also finish first while kernels load or the host is busy, but not every time.
     assert not all(waits(BUSY * factor) for factor in (1, 1, 4, 16))
 
 

@@ -86,7 +86,7 @@ def test_the_check_survives_compilation(device, compile_counting):
 
 @needs_ops
 @pytest.mark.large
-def test_the_old_function_works_inside_a_compiled_model(device, compile_counting):
+def test_rnntloss_apply_works_inside_a_compiled_model(device, compile_counting):
     compiled = compile_counting[0](lambda x, *rest: warp_rnnt.RNNTLoss.apply(x + 0, *rest))
     batch = random_batch(SIZES, 6, from_logits=False)
     Reference(batch).assert_matches(*step(batch.to(device), loss=compiled))
@@ -126,7 +126,9 @@ def test_a_traced_loss_trains(device):
 @on("cpu", "gpu")
 @pytest.mark.large
 @pytest.mark.parametrize("jumps", [[0, 1, 2], {8: 2, 7: 3}], ids=["durations", "big_blanks"])
-def test_jumps_may_be_an_argument_of_a_dynamic_graph(device, compile_counting, jumps):
+def test_durations_or_big_blanks_may_be_an_argument_of_a_dynamic_graph(
+    device, compile_counting, jumps
+):
     loss = warp_rnnt.tdt_loss if isinstance(jumps, list) else warp_rnnt.multiblank_loss
     compiled = compile_counting[0](lambda *x: loss(*x), fullgraph=True, dynamic=True)
     other = [0, 3, 2] if isinstance(jumps, list) else {8: 4, 7: 2}
@@ -137,7 +139,7 @@ def test_jumps_may_be_an_argument_of_a_dynamic_graph(device, compile_counting, j
 
 
 @on("gpu")
-@needs_torch(2, 9, "a CUDA graph with a gap for the check")
+@needs_torch(2, 9, "splitting a CUDA graph around the check")
 @pytest.mark.large
 @pytest.mark.parametrize("fused", [False, True], ids=["loss", "joint"])
 def test_a_bad_length_is_an_error_when_the_compiler_replays_graphs(device, fused):

@@ -10,12 +10,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import SIZES, both_layouts, every_dtype, needs_torch, on, step, verify
-from reference import Reference, assert_same_bits, random_batch
+from harness import SIZES, both_layouts, needs_torch, on, step, verify
+from reference import assert_same_bits, random_batch
 
 import warp_rnnt
 
-# Enough work for the CPU library to share out.
+from .calls import assert_same_step
+
+# Enough work for the CPU library to use several threads.
 BUSY = [(120, 40), (90, 70), (30, 5), (100, 0), (64, 33)]
 
 
@@ -38,17 +40,6 @@ def on_synchronising(mode):
         torch.cuda.set_sync_debug_mode("default")
 
 
-def assert_same_step(actual, expected):
-    for pair in zip(actual, expected):
-        assert_same_bits(*pair)
-
-
-@every_dtype
-def test_results_repeat_bit_for_bit(device, dtype):
-    batch = random_batch([(9, 70), (20, 3)], 13, dtype=dtype).to(device)
-    assert_same_step(step(batch, from_logits=True), step(batch, from_logits=True))
-
-
 @pytest.mark.large
 def test_a_thousand_steps_repeat_their_bits_in_flat_memory(device, route):
     def memory():
@@ -64,22 +55,6 @@ def test_a_thousand_steps_repeat_their_bits_in_flat_memory(device, route):
         if index in (100, 999):
             readings.append(memory())
     assert readings[1] - readings[0] <= (0 if device.type == "cuda" else 16 * 2**20)
-
-
-def test_two_threads_at_once(device):
-    batches = [random_batch(SIZES, 6 + n, seed=n).to(device) for n in range(2)]
-    expected = [step(batch, from_logits=True) for batch in batches]
-
-    def work(n):
-        stream = torch.cuda.Stream() if device.type == "cuda" else None
-        if stream is not None:
-            stream.wait_stream(torch.cuda.default_stream())
-        with torch.cuda.stream(stream) if stream is not None else contextlib.nullcontext():
-            for _ in range(5):
-                assert_same_step(step(batches[n], from_logits=True), expected[n])
-
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(work, range(2)))
 
 
 @on("cpu")
@@ -111,7 +86,7 @@ def test_the_cpu_library_honours_torchs_thread_count(device, count):
     batch = random_batch(BUSY, 400)
 
     def others_share():
-        """Of the processor time that a few calls take."""
+        """The fraction of a few calls' processor time that other threads use."""
         process, own = time.process_time(), time.thread_time()
         for _ in range(5):
             warp_rnnt.rnnt_loss(*batch, from_logits=True)
@@ -148,21 +123,6 @@ def test_a_forked_child_can_use_the_cpu_library_while_its_parent_computes(device
         child.join(60)
         child.kill()
     assert child.exitcode == 0
-
-
-@on("gpu")
-def test_a_side_stream(device):
-    batch = random_batch(SIZES, 6)
-    ready = batch.to(device)
-    late = ready._replace(scores=torch.zeros_like(ready.scores))
-    step(late, from_logits=True, check=False)  # Loading a kernel would wait for the whole GPU.
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        # A kernel on any other stream would run during the sleep, and read zeros.
-        torch.cuda._sleep(50_000_000)
-        late.scores.copy_(ready.scores)
-        result = step(late, from_logits=True, check=False)
-        Reference(batch, from_logits=True).assert_matches(*result)
 
 
 @on("gpu")

@@ -1,4 +1,4 @@
-"""The CPU library as a guest in a process: OpenMP's thread binding, and Ctrl-C."""
+"""The CPU library works with OpenMP's thread binding, and stops at Ctrl-C."""
 
 import os
 import subprocess

@@ -62,7 +62,7 @@ def assert_right_or_told_the_fix(work, expected):
         assert_same_step([unwrapped(x) for x in actual], expected)
 
 
-def test_an_accidental_type_error_is_no_refusal():
+def test_the_helper_rejects_a_type_error_that_gives_no_fix():
     with pytest.raises(AssertionError, match="len"):
         assert_right_or_told_the_fix(lambda: len(3), [])
 

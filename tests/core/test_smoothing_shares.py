@@ -1,4 +1,4 @@
-"""Shares that add up to 1 leave nothing for `am + lm`, however 1 - a - b rounds."""
+"""If lm_only_scale + am_only_scale is 1, `am + lm` has no weight, however the sum rounds."""
 
 import math
 

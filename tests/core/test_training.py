@@ -153,7 +153,7 @@ def test_distributed_data_parallel_averages_two_ranks(tmp_path, monkeypatch):
 @pytest.mark.large
 @pytest.mark.parametrize("from_logits", [True, False])
 def test_running_out_of_memory_leaves_the_process_usable(device, from_logits):
-    """An expanded view stands for 400 TB of scores, with few enough cells to be allowed."""
+    """A contiguous copy of this expanded view would take 400 TB."""
     batch = zeros_batch([(1000, 99)], 2, device=device)
     scores = batch.scores[..., :1].expand(-1, -1, -1, 2**30)
     on_gpu = getattr(torch.cuda, "OutOfMemoryError", RuntimeError)

@@ -1,10 +1,13 @@
-"""The losses of 4-D logits beyond the plain one, behind one way to call and to check them."""
+"""Calls and checks any loss of (N, T, U+1, V) logits.
+
+A `kind` is the dict of options that selects a lattice, such as TDT's. `{}` is the plain RNN-T.
+"""
 
 import pytest
 import torch
 from harness import SIZES, step, uneven_weights
 from lattices import LatticeReference, windows_around
-from reference import random_batch
+from reference import Reference, random_batch
 
 import warp_rnnt
 
@@ -44,13 +47,15 @@ def loss(*tensors, **options):
 
 
 def run(kind, batch, device, weights=None, **options):
-    """Costs and gradient, beside `batch`."""
+    """The costs and the gradient, computed on `device` and returned on the batch's device."""
     results = step(batch.to(device), weights, loss, **options_for(kind, batch), **options)
     return [x.to(batch.scores.device) for x in results]
 
 
 def reference_for(kind, batch, **options):
-    return LatticeReference(batch, **{"from_logits": True, **options_for(kind, batch), **options})
+    options = {"from_logits": True, **options_for(kind, batch), **options}
+    is_plain = {"durations", "big_blanks", "topology", "hat", "windows"}.isdisjoint(options)
+    return (Reference if is_plain else LatticeReference)(batch, **options)  # the first is faster
 
 
 def verify(kind, batch, device, *, only=None, relative_only=False, **options):

@@ -172,10 +172,10 @@ JOINTS = [
 def test_the_joint_aligns_as_its_logits_do_and_without_dropout(device, kind, memory_budget):
     network = network_for(kind, [*SIZES, (20, 9)], blank=6).to(device, torch.float64)
     options = {"blank": 6, "dropout": 0.5, "memory_budget": memory_budget, "activation": "relu"}
-    joint = warp_rnnt.TransducerJoint(12, 7, **kind, **options).to(device, torch.float64)
+    joint = warp_rnnt.TransducerJoint(16, 7, **kind, **options).to(device, torch.float64)
     joint.load_state_dict({"weight": network.weight, "bias": network.bias})
     found = joint.align(*network[:2], *network[4:])
-    # sigma is a device of training, and no part of a path's probability.
+    # sigma is only for training. Alignment ignores it.
     kind = {key: value for key, value in kind.items() if key != "sigma"}
     assert_best_paths(found, network.batch("relu"), from_logits=True, blank=6, **kind)
 

@@ -5,8 +5,17 @@ import pickle
 
 import pytest
 import torch
-from harness import SIZES, every_dtype, needs_torch, on, peak_bytes, step, uneven_weights
-from reference import assert_same_bits
+from harness import (
+    SIZES,
+    every_dtype,
+    needs_torch,
+    on,
+    peak_bytes,
+    require_memory,
+    step,
+    uneven_weights,
+)
+from reference import Batch, assert_same_bits
 
 import warp_rnnt
 
@@ -200,3 +209,22 @@ def test_the_module_takes_the_same_options(device):
     batch = batch_for(TDT, blank=6).to(device)
     for pair in zip(step(batch, loss=module), run(TDT, batch, device, **options)):
         assert_same_bits(*pair)
+
+
+@on("cpu", "gpu")
+@pytest.mark.large
+def test_a_very_long_utterance(device, route):
+    frames, labels = 20000, 5000 if route == "gpu" else 100
+    require_memory(device, labels / 200)
+    scores = torch.zeros(1, frames, labels + 1, 7, device=device)
+    batch = Batch(scores, torch.ones(1, labels).int(), *torch.tensor([[frames], [labels]]))
+    costs, gradient = step(batch, loss=warp_rnnt.tdt_loss, durations=[0, 1])
+    # Every arc weighs 1/10. In a path, k labels take the place of a blank other than the last.
+    k = torch.arange(labels + 1).double()
+    arcs = frames + labels - k
+    paths = arcs.lgamma() - (k + 1).lgamma() - (labels - k + 1).lgamma() - (frames - k).lgamma()
+    weights = paths - arcs * torch.tensor(10.0).double().log()
+    assert float(costs) == pytest.approx(-float(weights.logsumexp(0)), rel=1e-6)
+    # A path takes `frames` arcs of duration 1, and the softmax gives it half of all its arcs.
+    expected = float(weights.softmax(0) @ arcs) / 2 - frames
+    assert float(gradient[..., 6].sum(dtype=torch.float64)) == pytest.approx(expected, rel=1e-4)

@@ -1,4 +1,7 @@
-"""Tiles as a GPU takes them: with ones for the bias, spare rows, and kept for the backward pass."""
+"""The joint's GPU tiles, also run on a CPU.
+
+They have extra columns of ones that give the bias's gradient, and a padded number of rows.
+"""
 
 import contextlib
 import math
@@ -11,9 +14,16 @@ from reference import assert_same_bits
 import warp_rnnt
 from warp_rnnt import _layer, _tiles, _tiling
 
-from .problem import NAMES, error, exact, fused, random_problem, require_products
+from ..networks import (
+    FLOATS,
+    error,
+    exact,
+    fused,
+    network_for,
+    require_half_matmul,
+)
 
-pytestmark = needs_torch(2, 8, "products of half matrices in float32")
+pytestmark = needs_torch(2, 8, "a half-precision matmul with float32 output")
 SIZES = [(40, 12), (33, 14), (5, 0)]
 
 
@@ -24,7 +34,7 @@ def set_wide_products(monkeypatch, available):
 
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(device, monkeypatch):
-    """Gives a CPU the products that only a GPU's torch has."""
+    """Emulates on a CPU the half-precision matmul with float32 output that only a GPU has."""
     if device.type == "cuda":
         if not _layer.has_wide_products(device, torch.float16):
             pytest.skip("this BLAS cannot multiply half matrices into float32")
@@ -41,9 +51,9 @@ def as_on_a_gpu(device, monkeypatch):
     set_wide_products(monkeypatch, True)
 
 
-def step(problem, device, dtype, **options):
+def step(network, device, dtype, **options):
     """The costs and gradients."""
-    leaves = problem.to(device).with_leaves()
+    leaves = network.to(device)
     torch.manual_seed(0)
     with autocast(device, dtype) if dtype.itemsize == 2 else contextlib.nullcontext():
         costs = warp_rnnt.joint_rnnt_loss(*leaves, check=device.type == "cuda", **options)
@@ -63,14 +73,14 @@ def step(problem, device, dtype, **options):
     ids=str,
 )
 def test_every_way_of_tiling_agrees(device, dtype, converted, options):
-    require_products(device, dtype)
-    problem = random_problem(SIZES, width=24, vocabulary=13)
-    problem.labels.clamp_(max=9)
+    require_half_matmul(device, dtype)
+    network = network_for({}, SIZES, width=24, vocabulary=13)
+    network.labels.clamp_(max=9)
     if dtype == torch.float64 and converted < 4:  # Without autocast, all have one dtype.
         dtype = torch.float32
-    problem = problem._make([*(x.to(dtype) for x in problem[:converted]), *problem[converted:]])
-    results = step(problem, device, dtype, **options)
-    tiled = step(problem, device, dtype, memory_budget=20_000, **options)
+    network = network._make([*(x.to(dtype) for x in network[:converted]), *network[converted:]])
+    results = step(network, device, dtype, **options)
+    tiled = step(network, device, dtype, memory_budget=20_000, **options)
     for actual, wanted in zip(results, tiled):
         assert actual.dtype == wanted.dtype
         assert error(actual.detach(), wanted.detach().double()) < max(torch.finfo(dtype).eps, 1e-6)
@@ -85,36 +95,36 @@ def test_every_way_of_tiling_agrees(device, dtype, converted, options):
 def test_gradients_are_right(
     device, memory_budget, width, product_elements, dtype, bound, monkeypatch
 ):
-    require_products(device, dtype)
+    require_half_matmul(device, dtype)
     monkeypatch.setattr(_layer, "_PRODUCT_ELEMENTS", product_elements)
-    problem = random_problem(SIZES, width=width, vocabulary=21)
-    results = step(problem, device, dtype, memory_budget=memory_budget)
-    for name, actual, true in zip(NAMES, results[1:], exact(problem)[1]):
+    network = network_for({}, SIZES, width=width, vocabulary=21)
+    results = step(network, device, dtype, memory_budget=memory_budget)
+    for name, actual, true in zip(FLOATS, results[1:], exact({}, network)[1:]):
         assert error(actual.cpu(), true) < bound, name
 
 
 @pytest.mark.parametrize("memory_budget", [None, 20_000])
-@pytest.mark.parametrize("only", range(4), ids=NAMES)
+@pytest.mark.parametrize("only", range(4), ids=FLOATS)
 def test_frozen_inputs(device, memory_budget, only):
-    require_products(device, torch.bfloat16)
-    problem, options = random_problem(SIZES), {"memory_budget": memory_budget, "check": False}
+    require_half_matmul(device, torch.bfloat16)
+    network, options = network_for({}, SIZES), {"memory_budget": memory_budget, "check": False}
     with autocast(device, torch.bfloat16):
-        expected = fused(problem, device, **options)[1][only]
-        problem = problem.to(device)
-        leaf = problem[only].requires_grad_()
-        costs = warp_rnnt.joint_rnnt_loss(*problem, **options)
+        expected = fused({}, network, device, **options)[1 + only]
+        network = network.to(device, trained=[FLOATS[only]])
+        leaf = network[only]
+        costs = warp_rnnt.joint_rnnt_loss(*network, **options)
     costs.backward(uneven_weights(len(SIZES)).to(device))
     assert error(leaf.grad.cpu(), expected) < 1e-5
 
 
 @on("cpu", "gpu")
-@pytest.mark.parametrize("moved", range(4), ids=NAMES)
+@pytest.mark.parametrize("moved", range(4), ids=FLOATS)
 def test_inputs_may_move_between_the_passes(device, moved):
     """As FSDP's parameters do, when it frees them and gathers them again."""
-    require_products(device, torch.bfloat16)
-    problem = random_problem(SIZES)
-    expected = step(problem, device, torch.bfloat16)[1:]
-    leaves = problem.to(device).with_leaves()
+    require_half_matmul(device, torch.bfloat16)
+    network = network_for({}, SIZES)
+    expected = step(network, device, torch.bfloat16)[1:]
+    leaves = network.to(device)
     with autocast(device, torch.bfloat16):
         costs = warp_rnnt.joint_rnnt_loss(*leaves, check=False)
     old, leaves[moved].data = leaves[moved].data, leaves[moved].data.clone()
@@ -125,18 +135,18 @@ def test_inputs_may_move_between_the_passes(device, moved):
 
 
 @on("cpu", "gpu")
-def test_hooks_see_the_tile(device):
-    require_products(device, torch.bfloat16)
-    problem, shapes = random_problem(SIZES, vocabulary=24), []
-    expected = step(problem, device, torch.bfloat16)
+def test_saved_tensor_hooks_see_the_kept_tile(device):
+    require_half_matmul(device, torch.bfloat16)
+    network, shapes = network_for({}, SIZES, vocabulary=24), []
+    expected = step(network, device, torch.bfloat16)
 
     def pack(tensor):
         shapes.append(tensor.shape)
         return tensor.clone()
 
     with torch.autograd.graph.saved_tensors_hooks(pack, torch.clone):
-        results = step(problem, device, torch.bfloat16)
-    cells = problem.logits().numel() // 24
+        results = step(network, device, torch.bfloat16)
+    cells = network.batch().scores.numel() // 24
     assert any(shape[1:] == (24,) and cells <= shape[0] <= 2 * cells for shape in shapes)
     for actual, wanted in zip(results, expected):
         assert_same_bits(actual, wanted)
@@ -144,18 +154,18 @@ def test_hooks_see_the_tile(device):
 
 @on("cpu", "gpu")
 def test_a_bad_label_is_named(device):
-    require_products(device, torch.bfloat16)
-    problem = random_problem(SIZES)
-    problem.labels[1, 2] = 99
+    require_half_matmul(device, torch.bfloat16)
+    network = network_for({}, SIZES)
+    network.labels[1, 2] = 99
     with autocast(device, torch.bfloat16), pytest.raises(ValueError, match=r"Utterance 1 .* 99"):
-        warp_rnnt.joint_rnnt_loss(*problem.to(device).with_leaves())
+        warp_rnnt.joint_rnnt_loss(*network.to(device))
 
 
 @pytest.mark.parametrize("memory_budget", [None, 20_000])
-def test_a_torch_without_wide_products(device, memory_budget, monkeypatch):
-    require_products(device, torch.bfloat16)
+def test_a_torch_whose_half_matmul_has_no_float32_output(device, memory_budget, monkeypatch):
+    require_half_matmul(device, torch.bfloat16)
     set_wide_products(monkeypatch, False)
-    problem = random_problem(SIZES, vocabulary=21)
-    results = step(problem, device, torch.bfloat16, memory_budget=memory_budget)
-    for name, actual, true in zip(NAMES, results[1:], exact(problem)[1]):
+    network = network_for({}, SIZES, vocabulary=21)
+    results = step(network, device, torch.bfloat16, memory_budget=memory_budget)
+    for name, actual, true in zip(FLOATS, results[1:], exact({}, network)[1:]):
         assert error(actual.cpu(), true) < 2**-6, name

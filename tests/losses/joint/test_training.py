@@ -1,6 +1,5 @@
 """TransducerJoint, and the fused loss inside PyTorch's training machinery."""
 
-import io
 import pickle
 
 import pytest
@@ -11,25 +10,30 @@ from torch.utils.checkpoint import checkpoint
 
 import warp_rnnt
 
-from .problem import error, exact, fused, random_problem
+from ..networks import (
+    error,
+    exact,
+    fused,
+    network_for,
+)
 
 
-def module_for(problem, **options):
-    joint = warp_rnnt.TransducerJoint(*problem.weight.shape[::-1], **options)
-    joint.load_state_dict({"weight": problem.weight, "bias": problem.bias})
-    return joint.to(problem.weight.device)
+def module_for(network, **options):
+    joint = warp_rnnt.TransducerJoint(*network.weight.shape[::-1], **options)
+    joint.load_state_dict({"weight": network.weight, "bias": network.bias})
+    return joint.to(network.weight.device)
 
 
 def test_module_gives_the_loss_and_plain_logits(device):
-    problem = random_problem(blank=6)
+    network = network_for({}, blank=6)
     options = {"activation": "relu", "blank": 6, "delay_penalty": 0.1}
-    moved = problem.to(device)
+    moved = network.to(device)
     joint = module_for(moved, dropout=0.5, **options).eval()
-    expected = exact(problem, **options)[0]
+    expected = exact({}, network, **options)[0]
     with torch.no_grad():
         costs = joint(*moved[:2], *moved[4:])
         assert error(costs.cpu(), expected) < 1e-6
-        logits = problem.logits("relu")
+        logits = network.batch("relu").scores
         assert error(joint.logits(*moved[:2]).cpu(), logits) < 1e-6
         step = joint.logits(moved.encoder[:, 2], moved.predictor[:, 1])
         assert error(step.cpu(), logits[:, 2, 1]) < 1e-6
@@ -42,21 +46,21 @@ def test_state_dict_is_that_of_a_linear_layer(bias):
     joint.load_state_dict(layer.state_dict())
     assert list(joint.state_dict()) == ["weight", "bias"][: 1 + bias]
     stored = pickle.dumps(joint)
-    assert b"_joint" not in stored
-    assert_same_bits(pickle.load(io.BytesIO(stored)).weight, layer.weight)
+    assert b"warp_rnnt._" not in stored, "a private module's name would have to stay for ever"
+    assert_same_bits(pickle.loads(stored).weight, layer.weight)
 
 
 @needs_torch(1, 11, "checkpointing without reentry")
 def test_checkpointing_keeps_the_dropout_mask(device):
-    def checkpointed(*problem, **options):
+    def checkpointed(*network, **options):
         return checkpoint(
-            lambda *x: warp_rnnt.joint_rnnt_loss(*x, **options), *problem, use_reentrant=False
+            lambda *x: warp_rnnt.joint_rnnt_loss(*x, **options), *network, use_reentrant=False
         )
 
     results = []
-    for loss in None, checkpointed:
+    for loss in warp_rnnt.joint_rnnt_loss, checkpointed:
         torch.manual_seed(0)
-        results.append(fused(random_problem(), device, loss, dropout=0.3)[1])
+        results.append(fused({}, network_for({}), device, loss, dropout=0.3))
     for actual, expected in zip(*results):
         assert_same_bits(actual, expected)
 
@@ -64,11 +68,11 @@ def test_checkpointing_keeps_the_dropout_mask(device):
 @needs_torch(1, 8, "deterministic mode")
 def test_deterministic_mode_repeats_bit_for_bit(device, monkeypatch):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    problem = random_problem([(60, 20), (45, 33)], width=24)
+    network = network_for({}, [(60, 20), (45, 33)], width=24)
     with deterministic():
-        runs = [fused(problem, device, memory_budget=100_000) for _ in range(3)]
-    for costs, gradients in runs[1:]:
-        for actual, expected in zip([costs, *gradients], [runs[0][0], *runs[0][1]]):
+        runs = [fused({}, network, device, memory_budget=100_000) for _ in range(3)]
+    for results in runs[1:]:
+        for actual, expected in zip(results, runs[0]):
             assert_same_bits(actual, expected)
 
 
@@ -84,13 +88,12 @@ def test_compiles_whole_with_dynamic_shapes(device, bias):
     loss = torch.compile(warp_rnnt.joint_rnnt_loss, backend=counter, fullgraph=True, dynamic=True)
     compilations = []
     for sizes in [(9, 3), (5, 4), (2, 0)], [(12, 7), (4, 2), (3, 3), (6, 1)]:
-        problem = random_problem(sizes, vocabulary=11)
-        problem = problem if bias else problem._replace(bias=None)
+        network = network_for({}, sizes, vocabulary=11)
+        network = network if bias else network._replace(bias=None)
         results = []
-        for function in None, loss:
+        for function in warp_rnnt.joint_rnnt_loss, loss:
             torch.manual_seed(0)
-            costs, gradients = fused(problem, device, function, dropout=0.2)
-            results.append([costs, *gradients])
+            results.append(fused({}, network, device, function, dropout=0.2))
         for actual, expected in zip(*results):
             assert_same_bits(actual, expected)
         compilations.append(counter.frame_count)
@@ -102,17 +105,17 @@ def test_compiles_whole_with_dynamic_shapes(device, bias):
 @needs_torch(2, 4, "custom ops")
 @pytest.mark.large
 def test_inside_a_model_compiled_by_inductor(device):
-    problem = random_problem().to(device).with_leaves()
-    joint = module_for(problem, reduction="mean")
+    network = network_for({}).to(device)
+    joint = module_for(network, reduction="mean")
 
     def model(encoder):
         with torch.autocast(device.type, dtype=torch.bfloat16):
-            return joint(2 * encoder, problem.predictor, *problem[4:])
+            return joint(2 * encoder, network.predictor, *network[4:])
 
     torch._dynamo.reset()
-    leaves = problem.encoder, joint.weight
-    expected = torch.autograd.grad(model(problem.encoder), leaves)
-    actual = torch.autograd.grad(torch.compile(model, fullgraph=True)(problem.encoder), leaves)
+    leaves = network.encoder, joint.weight
+    expected = torch.autograd.grad(model(network.encoder), leaves)
+    actual = torch.autograd.grad(torch.compile(model, fullgraph=True)(network.encoder), leaves)
     for gradient, wanted in zip(actual, expected):
         assert_same_bits(gradient, wanted)
 
@@ -121,15 +124,15 @@ def test_inside_a_model_compiled_by_inductor(device):
 @needs_torch(2, 4, "custom ops")
 @pytest.mark.large
 def test_opcheck(device):
-    check_ops(lambda: fused(random_problem(), device, memory_budget=1000))
+    check_ops(lambda: fused({}, network_for({}), device, memory_budget=1000))
 
 
 def rank_step(rank, folder):
     address = (folder / "store").as_uri()
     torch.distributed.init_process_group("gloo", address, rank=rank, world_size=2)
-    model = torch.nn.parallel.DistributedDataParallel(module_for(random_problem(), reduction="sum"))
-    problem = random_problem(seed=rank + 1)
-    model(*problem[:2], *problem[4:]).backward()
+    model = torch.nn.parallel.DistributedDataParallel(module_for(network_for({}), reduction="sum"))
+    network = network_for({}, seed=rank + 1)
+    model(*network[:2], *network[4:]).backward()
     torch.save(model.module.weight.grad, folder / f"{rank}.pt")
     torch.distributed.destroy_process_group()
 
@@ -138,20 +141,20 @@ def rank_step(rank, folder):
 def test_data_parallel_ranks_average_their_gradients(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(rank_step, (tmp_path,), nprocs=2)
-    joint = module_for(random_problem(), reduction="sum")
-    for problem in random_problem(seed=1), random_problem(seed=2):
-        (joint(*problem[:2], *problem[4:]) / 2).backward()
+    joint = module_for(network_for({}), reduction="sum")
+    for network in network_for({}, seed=1), network_for({}, seed=2):
+        (joint(*network[:2], *network[4:]) / 2).backward()
     for rank in range(2):
         assert error(torch.load(tmp_path / f"{rank}.pt"), joint.weight.grad) < 1e-6
 
 
 @on("gpu")
 def test_memory_stays_within_the_budget(device):
-    problem = random_problem([(200, 49)] * 8, width=64, vocabulary=1000).to(device)
+    network = network_for({}, [(200, 49)] * 8, width=64, vocabulary=1000).to(device)
     budget, cells = 2**22, 8 * 200 * 50
-    fused(problem, device, memory_budget=budget)  # BLAS takes its workspace once
+    fused({}, network, device, memory_budget=budget)  # BLAS takes its workspace once
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    fused(problem, device, memory_budget=budget)
-    inputs = sum(4 * x.numel() for x in problem.leaves())
+    fused({}, network, device, memory_budget=budget)
+    inputs = sum(4 * x.numel() for x in network.leaves())
     assert torch.cuda.max_memory_allocated() - before <= budget + 56 * cells + 3 * inputs

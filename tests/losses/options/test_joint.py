@@ -1,7 +1,5 @@
 """The fused joint with durations, topologies, HAT, windows and every activation."""
 
-import math
-
 import pytest
 import torch
 from harness import SIZES, half_dtypes, needs_torch, on, uneven_weights
@@ -12,35 +10,23 @@ from warp_rnnt import _joint, _rows
 from warp_rnnt._options import make_options
 from warp_rnnt._shapes import length_indices
 
-from ..kinds import DURATIONS, KINDS, every_kind, loss, options_for
-from ..networks import Network, assert_close, differentiate, error, exact, fused, network_for
+from ..kinds import DURATIONS, KINDS, every_kind, options_for
+from ..networks import (
+    Network,
+    assert_close,
+    differentiate,
+    error,
+    exact,
+    fused,
+    network_for,
+    unfused,
+    verify,
+)
 
 # A few rows a tile, so that tiles end inside frames and inside utterances.
 SMALL_TILES = 2500
-# A batch that fits one tile is computed in another way.
+# A batch that fits one tile keeps its logits for the backward pass. Others compute them again.
 both_tilings = pytest.mark.parametrize("memory_budget", [None, SMALL_TILES], ids=["tile", "tiles"])
-
-
-def verify(kind, network, device, memory_budget=None, check=True, **options):
-    actual = fused(kind, network, device, memory_budget=memory_budget, check=check, **options)
-    assert_close(network, actual, exact(kind, network, **options))
-    return actual
-
-
-@every_kind
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["float32", "float64"])
-@both_tilings
-@pytest.mark.parametrize("check", [True, False])
-def test_values(device, kind, dtype, memory_budget, check):
-    verify(kind, network_for(kind).to("cpu", dtype), device, memory_budget, check)
-
-
-@every_kind
-def test_a_wider_batch_repeats_its_bits(device, kind):
-    network = network_for(kind, [(40, 35), (30, 3)], 41, width=33, blank=40)
-    options = {"blank": 40, "memory_budget": 200_000}
-    for pair in zip(*(run(kind, network, device, **options) for run in (verify, fused))):
-        assert_same_bits(*pair)
 
 
 @every_kind
@@ -49,7 +35,7 @@ def test_a_wider_batch_repeats_its_bits(device, kind):
 @both_tilings
 def test_half_precision_is_as_accurate_as_a_plain_joint(device, kind, dtype, memory_budget):
     network = network_for(kind, [(12, 5), (9, 4)], 21, width=32).to(device, dtype)
-    plain = differentiate(loss(*network.batch(), **options_for(kind, network)), network)
+    plain = unfused(kind, network, device)
     actual = fused(kind, network, device, memory_budget=memory_budget)
     for ours, theirs, true in zip(actual, plain, exact(kind, network)):
         assert ours.dtype == theirs.dtype
@@ -129,70 +115,11 @@ def test_the_gradient_is_that_of_the_dropout_mask_that_made_the_cost(device, kin
 
 
 @every_kind
-@pytest.mark.parametrize("check", [True, False])
-def test_padding_may_hold_anything(device, kind, check):
-    clean, network = network_for(kind), network_for(kind)
-    for n, (t, u) in enumerate(SIZES):
-        network.encoder[n, t:], network.predictor[n, u + 1 :] = math.nan, math.inf
-        network.labels[n, u:] = -100
-    actual = fused(kind, network, device, check=check, memory_budget=SMALL_TILES)
-    assert_close(clean, actual, exact(kind, clean))
-    assert (actual[1][torch.isnan(network.encoder)] == 0).all()
-
-
-@every_kind
-@both_tilings
-def test_nan_spoils_its_utterance_alone(device, kind, memory_budget):
-    network = network_for(kind)
-    expected = exact(kind, network)
-    network.encoder[1, 2, 3] = math.nan
-    costs, encoder, _, weight, _ = fused(kind, network, device, memory_budget=memory_budget)
-    assert torch.isnan(costs).tolist() == [False, True, False, False]
-    assert torch.isnan(encoder[1]).any() and torch.isnan(weight).any()
-    assert error(encoder[::2], expected[1][::2]) < 1e-5
-
-
-@every_kind
-def test_a_masked_label_leaves_no_path(device, kind):
-    network = network_for(kind)
-    network.labels.clamp_(max=5)[1, 1] = 6
-    network.bias[6] = -math.inf
-    assert verify(kind, network, device, SMALL_TILES)[0][1] == math.inf
-
-
-@every_kind
-@both_tilings
-def test_backward_twice(device, kind, memory_budget):
-    network = network_for(kind, SIZES[:3]).to(device)
-    options = {**options_for(kind, network), "memory_budget": memory_budget, "dropout": 0.2}
-    total = 2 * warp_rnnt.joint_rnnt_loss(*network, **options).sum()
-    for pair in zip(*(torch.autograd.grad(total, network[:4], retain_graph=True) for _ in "12")):
-        assert_same_bits(*pair)
-
-
-@every_kind
-def test_empty_batches_and_bad_labels(device, kind):
-    network = network_for(kind)
-    empty = Network(*(x if x is network.weight or x is network.bias else x[:0] for x in network))
-    costs, _, _, weight, _ = fused(kind, empty, device)
-    assert costs.shape == (0,) and (weight == 0).all()
-    network.labels[1, 0] = 7  # With durations, a row of the layer but not a token.
-    with pytest.raises(ValueError, match="Utterance 1"):
-        fused(kind, network, device)
-
-
-@pytest.mark.slow
-def test_tdt_with_more_labels_than_a_block_has_threads(device):
-    kind = KINDS["tdt"]
-    verify(kind, network_for(kind, [(3, 1100)], 5, width=4), device, 100_000)
-
-
-@every_kind
 def test_the_module_takes_the_same_options(device, kind):
     network = network_for(kind).to(device)
     fixed = dict(options_for(kind, network), activation="leaky_relu")
     each_call = {"windows": fixed.pop("windows")} if "windows" in fixed else {}
-    module = warp_rnnt.TransducerJoint(12, 7, **fixed, device=device)
+    module = warp_rnnt.TransducerJoint(16, 7, **fixed, device=device)
     module.load_state_dict({"weight": network.weight, "bias": network.bias})
     costs = module(*network[:2], *network[4:], **each_call)
     assert_same_bits(costs, fused(kind, network, device, activation="leaky_relu")[0])
@@ -204,7 +131,7 @@ def test_the_module_takes_the_same_options(device, kind):
 
 def test_hat_logits_are_right_for_a_softmax_and_for_the_loss(device):
     network = network_for({}, blank=3).to(device)
-    module = warp_rnnt.TransducerJoint(12, 7, hat=True, blank=3, device=device)
+    module = warp_rnnt.TransducerJoint(16, 7, hat=True, blank=3, device=device)
     module.load_state_dict({"weight": network.weight, "bias": network.bias})
     logits, targets = module.logits(*network[:2]), network[4:]
     for hat in False, True:
@@ -221,12 +148,12 @@ def test_swish_is_silu(device):
     both = (fused({}, network, device, activation=name) for name in ("swish", "silu"))
     for pair in zip(*both):
         assert_same_bits(*pair)
-    assert warp_rnnt.TransducerJoint(12, 7, activation="swish").activation == "silu"
+    assert warp_rnnt.TransducerJoint(16, 7, activation="swish").activation == "silu"
 
 
 @both_tilings
 @pytest.mark.parametrize("name", ["multiblank", "tdt", "hat"])
-def test_what_fused_toolkits_need_of_the_joint(device, memory_budget, name):
+def test_private_options_that_fuse_passes_to_the_joint(device, memory_budget, name):
     """Big blanks, a clamp, and a second activation, against the same options on real logits."""
     network = network_for(KINDS[name], width=24).to(device, torch.float64)
     budget = memory_budget and 4 * memory_budget

@@ -1,63 +1,37 @@
-"""Bad input raises an error that says what is wrong or, unchecked, spoils only its own cost."""
+"""Bad input raises an error that says what is wrong or, unchecked, spoils only its own cost.
+
+Bad labels and lengths of padded input are in hard_cases/.
+"""
 
 import math
 import re
 
 import pytest
 import torch
-from harness import SIZES, both_inputs, both_layouts, step, zeros_batch
+from harness import SIZES, both_layouts, step, zeros_batch
 from reference import Batch, Reference, random_batch
 
 import warp_rnnt
 
-# Each is (field, value) for utterance 1 of SIZES, whose axes hold 7 frames, 4 labels and 6 symbols.
-# Past 2^32, a value would look valid if it were narrowed to 32 bits.
-BAD_LABELS = [("labels", value) for value in (0, -1, 6, 2**31 - 1, -(2**31), 2**32 + 1)]
-BAD_LENGTHS = [("frames_lengths", value) for value in (0, -1, 8, 2**31 - 1, -(2**31), 2**32 + 5)]
-BAD_LENGTHS += [("labels_lengths", value) for value in (-1, 5, 2**31 - 1, -(2**31), 2**32 + 4)]
+from ..hard_cases.checks import BAD_VALUES, with_bad_value
 
 
 def spoil(batch, field, value):
-    """A copy with one bad value in utterance 1, in either layout."""
-    tensor = getattr(batch, field).clone()
-    if not -(2**31) <= value < 2**31:
-        tensor = tensor.long()
-    last_label = (1, 3) if tensor.dim() == 2 else 6
-    tensor[last_label if field == "labels" else 1] = value
-    return batch._replace(**{field: tensor})
+    return batch._replace(**{field: with_bad_value(getattr(batch, field), field, value)})
 
 
-@pytest.mark.parametrize(("field", "value"), BAD_LABELS + BAD_LENGTHS)
-def test_a_bad_value_is_reported_with_its_utterance(device, field, value):
-    batch = spoil(random_batch(SIZES, 6), field, value).to(device)
-    with pytest.raises(ValueError, match=r"[Uu]tterance 1\b") as error:
-        warp_rnnt.rnnt_loss(*batch, from_logits=True)
-    assert str(value) in str(error.value)
-
-
-@pytest.mark.parametrize(("field", "value"), BAD_LABELS + BAD_LENGTHS)
+@pytest.mark.parametrize(("field", "value"), BAD_VALUES)
 def test_a_bad_value_in_compact_input_is_reported(device, field, value):
-    batch = spoil(random_batch(SIZES, 6).compact(), field, value).to(device)
+    batch = spoil(random_batch(SIZES, 7).compact(), field, value).to(device)
     # A length that is merely too long cannot be pinned on one utterance here.
     names_it = field == "labels" or value <= 0
     with pytest.raises(ValueError, match=r"[Uu]tterance 1\b" if names_it else "length"):
         warp_rnnt.rnnt_loss(*batch, compact=True, from_logits=True)
 
 
-@both_inputs
-@pytest.mark.parametrize(("field", "value"), BAD_LABELS + BAD_LENGTHS)
-def test_unchecked_a_bad_value_spoils_only_its_utterance(device, from_logits, field, value):
-    good = random_batch(SIZES, 6, from_logits=from_logits)
-    bad = spoil(good, field, value).to(device)
-    costs, gradient = step(bad, from_logits=from_logits, check=False, zero_infinity=True)
-    assert math.isnan(costs[1])
-    assert (torch.isnan(gradient[1]) | (gradient[1] == 0)).all()
-    Reference(good, from_logits=from_logits).assert_matches(costs, gradient, only=[0, 2, 3])
-
-
-@pytest.mark.parametrize(("field", "value"), BAD_LABELS + BAD_LENGTHS)
+@pytest.mark.parametrize(("field", "value"), BAD_VALUES)
 def test_unchecked_compact_input_gives_no_wrong_finite_cost(device, field, value):
-    good = random_batch(SIZES, 6)
+    good = random_batch(SIZES, 7)
     bad = spoil(good.compact(), field, value).to(device)
     assert_right_or_nan(good, *step(bad, from_logits=True, compact=True, check=False), spoilt=1)
 
@@ -94,25 +68,11 @@ def test_unchecked_lengths_whose_product_overflows(device, compact):
         assert torch.isnan(step(bad, from_logits=True, compact=compact, check=False)[0]).all()
 
 
-def test_the_check_also_runs_without_a_gradient(device):
-    batch = spoil(random_batch(SIZES, 6), "labels", 6).to(device)
-    with torch.no_grad(), pytest.raises(ValueError, match=r"[Uu]tterance 1\b"):
-        warp_rnnt.rnnt_loss(*batch, from_logits=True)
-
-
-def test_a_missing_label_position_is_explained(device):
-    batch = zeros_batch([(4, 3)], 5, device=device)
-    with pytest.raises(ValueError, match=r"U ?\+ ?1") as error:
-        warp_rnnt.rnnt_loss(batch.scores[:, :, :3], *batch[1:])
-    assert "(1, 4, 3, 5)" in str(error.value)
-    assert "(1, 3)" in str(error.value)
-
-
-@pytest.mark.parametrize("axis", [1, 2, 3])
-def test_an_empty_axis_is_refused(device, axis):
+@pytest.mark.parametrize(("axis", "reason"), [(1, "frames"), (2, r"U\+1"), (3, "blank")])
+def test_an_empty_axis_is_refused(device, axis, reason):
     batch = zeros_batch([(4, 0)], 5, device=device)
-    with pytest.raises(ValueError, match=r"\w"):
-        warp_rnnt.rnnt_loss(batch.scores.narrow(axis, 0, 0), *batch[1:])
+    with pytest.raises(ValueError, match=reason):
+        warp_rnnt.rnnt_loss(batch.scores.narrow(axis, 0, 0), *batch[1:], from_logits=True)
 
 
 @pytest.mark.parametrize(

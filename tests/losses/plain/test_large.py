@@ -36,7 +36,7 @@ def test_workloads(device, name, from_logits):
     if device.type == "cuda":
         require_memory(device, 12)
     elif name != "chars":
-        count = 2  # Utterances are independent; their length and width are what cost accuracy.
+        count = 2  # Accuracy depends on an utterance's size, and not on the batch's.
     draw = random.Random(0).randint
     sizes = [(frames, labels)]
     sizes += [(draw(frames // 2, frames), draw(labels // 2, labels)) for _ in range(count - 1)]
@@ -62,7 +62,7 @@ def uniform_gradient(frames, labels, vocabulary, t):
 
 def test_a_very_long_utterance(device, route):
     require_memory(device, 10)
-    # The portable path takes minutes over the hundred million cells that the libraries are given.
+    # The slow path would take minutes for the hundred million cells that the kernels get.
     frames, labels = 20000, 500 if route == "portable" else 5000
     costs, gradient = step(zeros_batch([(frames, labels)], 5, device=device), from_logits=True)
     assert_cost(costs[0], uniform_cost(frames, labels, 5), frames + labels)

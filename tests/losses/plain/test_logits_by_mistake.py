@@ -23,13 +23,13 @@ CALLS = {
 @every_dtype
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize("scale", [0.01, 1, 100], ids=["fresh", "normal", "trained"])
-def test_they_are_an_error_once(device, name, dtype, scale):
+def test_logits_raise_once_and_later_calls_work(device, name, dtype, scale):
     good = random_batch(SIZES, 6, dtype=dtype, from_logits=False).to(device)
     logits = random_batch(SIZES, 6).scores.to(device).mul(scale).to(dtype)
     expected = CALLS[name](*good)
     with pytest.raises(ValueError, match="from_logits=True"):
         costs = CALLS[name](logits, *good[1:])
-        # Only a GPU may not have the verdict yet.
+        # On a GPU the loss is NaN, and a later call raises.
         assert device.type == "cuda" and torch.isnan(costs).any()
         CALLS[name](*good)
     assert_same_bits(CALLS[name](*good), expected)
@@ -58,7 +58,7 @@ def test_an_overflow_is_left_for_the_gradient_scaler(device, junk):
 
 
 @on("gpu")
-def test_the_host_does_not_wait_and_the_backward_pass_may_be_the_later_call(device):
+def test_on_a_gpu_the_forward_pass_does_not_wait_and_the_backward_pass_raises(device):
     batch = random_batch(SIZES, 6)
     scores = batch.scores.to(device).requires_grad_()
     for _ in range(2):  # Pinning memory and loading kernels may wait.

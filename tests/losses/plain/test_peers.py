@@ -1,7 +1,7 @@
 """We return what warp-rnnt 0.7.0 and torchaudio 2.11 returned, on an H200, for the same calls.
 
 Each line of data/peer_results.jsonl is a call, its result, and the gradients of
-sum((i+1) * result[i]). The peers work in float32 log space, so they are met to 1e-4.
+sum((i+1) * result[i]). The peers work in float32 log space, so the tolerance is 1e-4.
 """
 
 import json

@@ -18,7 +18,7 @@ SIZES = st.lists(
 
 
 def seeded(count, route):
-    # A GPU's examples cost a few round trips each, and the portable path's a Python loop.
+    # A GPU's examples cost a few round trips each, and the slow path's a Python loop.
     examples = count if route == "cpu" or count < 100 else count // 4
     quiet = list(HealthCheck)  # The fixture is meant to outlive an example, and machines are busy.
     return settings(

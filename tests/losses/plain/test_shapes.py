@@ -68,7 +68,7 @@ def test_batch_sizes(device, count, compact):
 
 @pytest.mark.large
 @both_layouts
-def test_more_utterances_than_a_grid_has_rows(device, compact):
+def test_more_utterances_than_a_cuda_grid_has_rows(device, compact):
     few, copies = random_batch(SIZES, 3), 2**14 + 1
     few = (few.compact() if compact else few).to(device)
     many = Batch(*(torch.cat([tensor] * copies) for tensor in few))
@@ -81,7 +81,7 @@ def test_more_utterances_than_a_grid_has_rows(device, compact):
 def test_vocabulary_sizes(device, vocabulary):
     sizes = [(3, 2), (2, 1)] if vocabulary > 1000 else [(9, 4), (4, 2), (7, 3)]
     sizes = [(t, min(u, vocabulary - 1)) for t, u in sizes]
-    # One size of element after another, with the blank at either end of the row.
+    # Each element size, with the blank at the start, the end and the middle of the row.
     for dtype, blank, from_logits in [
         (torch.float32, 0, True),
         (torch.float16 if vocabulary % 3 else torch.bfloat16, vocabulary - 1, True),
@@ -100,7 +100,7 @@ def test_misaligned_storage(device, dtype, vocabulary):
     reference = Reference(batch, from_logits=True)
     batch = batch.to(device)
     for offset in (1, 2, 7):
-        # NaN on both sides shows any load that strays and is then used.
+        # With NaN on both sides, an out-of-bounds read would spoil the result.
         storage = torch.full((offset + batch.scores.numel() + 8,), float("nan")).to(batch.scores)
         scores = storage[offset:-8].view_as(batch.scores).copy_(batch.scores)
         reference.assert_matches(*step(batch._replace(scores=scores), from_logits=True))

@@ -1,4 +1,4 @@
-"""Makes arguments for fast_rnnt's functions, and holds what they return to the oracle."""
+"""Makes arguments for fast_rnnt's functions, and compares their results with the oracle's."""
 
 import math
 
@@ -68,7 +68,7 @@ def changed(call, change):
 
 
 def on_device(call, device):
-    """With scores that are leaves."""
+    """A copy on `device`, whose scores are leaves that require a gradient."""
     call = {k: v.to(device) if torch.is_tensor(v) else v for k, v in call.items()}
     return changed(call, lambda scores: scores.detach().requires_grad_())
 
@@ -110,7 +110,7 @@ def with_junk_padding(name, call, junk=math.nan):
 
 
 def results(name, call, **options):
-    """For each utterance."""
+    """The function's result for each utterance, without a reduction."""
     reduction = {} if name == RECURSION else {"reduction": "none"}
     return getattr(fast_rnnt, name)(**call, **reduction, **options)
 
@@ -122,7 +122,7 @@ def step(name, call, device, weights=None):
     scores = scores_of(call)
     incoming = torch.ones_like(costs) if weights is None else weights.to(costs)
     for tensor in scores.values():
-        # A gradient tends to get this block next, which exposes any element left unwritten.
+        # The allocator tends to reuse this memory for a gradient, so unwritten elements show.
         torch.empty(tensor.shape, dtype=tensor.dtype, device=device).fill_(777)
     gradients = torch.autograd.grad(costs, list(scores.values()), incoming)
     assert not any(share.requires_grad for share in shares)

@@ -79,11 +79,11 @@ def rnnt_loss(logits, symbols, **tail):
 
 
 def rnnt_loss_smoothed(lm, am, symbols, lm_only_scale=0.1, am_only_scale=0.1, **tail):
+    lm, am = lm.clamp(min=NONE), am.clamp(min=NONE)
+
     def rows(n, frames, positions):
         own_am, own_lm = am[n, frames, None], lm[n, positions]
-        result = (1 - lm_only_scale - am_only_scale) * (own_am + own_lm).log_softmax(2).clamp(
-            min=NONE
-        )
+        result = (1 - lm_only_scale - am_only_scale) * (own_am + own_lm).log_softmax(2)
         if lm_only_scale:
             result = result + lm_only_scale * own_lm.log_softmax(1)
         if am_only_scale:

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from harness import every_dtype
 from reference import assert_cost, assert_gradient, assert_same_bits
 
 import warp_rnnt
@@ -29,12 +28,6 @@ def test_type_with_junk_in_the_padding(device, name, rnnt_type):
     options = {} if name == RECURSION else {"delay_penalty": 0.3, "termination_symbol": 2}
     call = calls.with_junk_padding(name, arguments(name, rnnt_type=rnnt_type, **options))
     assert verify(name, call, device)[0].isfinite().all()
-
-
-@every_function
-@every_dtype
-def test_dtype(device, name, dtype):
-    verify(name, arguments(name, dtype=dtype), device)
 
 
 @pytest.mark.parametrize(("name", "key"), [(SMOOTHED, "lm"), (SIMPLE, "am"), (RECURSION, "px")])

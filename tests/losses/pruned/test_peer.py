@@ -1,7 +1,7 @@
 """We, and the oracle, return what fast_rnnt 1.3 returned on an H200 for the same calls.
 
 Each line of data/fast_rnnt_results.jsonl is a call, its result, and for a loss the gradients of
-sum((i+1) * loss[i]). fast_rnnt works in float32 log space, so it is met to 1e-4.
+sum((i+1) * loss[i]). fast_rnnt works in float32 log space, so the tolerance is 1e-4.
 """
 
 import inspect

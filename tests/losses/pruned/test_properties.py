@@ -56,7 +56,7 @@ def problems(draw):
 
 
 def examples(count, route):
-    # The oracle takes most of the time, which is dear on a machine with a GPU.
+    # The oracle takes most of the time, and time on a machine with a GPU is expensive.
     return seeded(count // 4 if route == "gpu" else count, route)
 
 

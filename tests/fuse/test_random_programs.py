@@ -200,7 +200,7 @@ def run(seed, add, with_checkpoints=True):
         result = within(wrapper, statement, tensors[int(which**0.5 * len(tensors))])
         total, tensors = (total + result, tensors) if term else (total, [*tensors, result])
     read, retained = list(p["read"]), list(p["retained"])
-    total.backward()
+    (total + torch.zeros((), requires_grad=True)).backward()  # even if every term is detached
     found = {"loss": total.detach(), **{name: x.grad for name, x in leaves.items()}}
     found.update({f"retained {i}": x.grad for i, x in enumerate(retained)})
     found.update({f"read {i}": x for i, x in enumerate(read)})

@@ -22,7 +22,7 @@ FEATURES, SUBSAMPLING, WIDTH, LONGEST_PIECE = 32, 4, 192, 16
 # The noise's standard deviation, beside a letter's 1. Training draws it from a range.
 NOISE, NOISIER, TRAINING_NOISE = 2.5, 3.0, (1.0, 3.5)
 HELD_OUT = 0.1  # the share of the text, at its end
-# The steps after which train.py stores the weights. It also stores them at the end.
+# The steps after which train_small_model.py stores the weights. It also stores them at the end.
 EARLY_STEPS = (100, 300)
 
 

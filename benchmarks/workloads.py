@@ -12,7 +12,7 @@ from typing import Sequence, Tuple
 
 Sizes = Sequence[Tuple[int, int]]  # (T, U) of each utterance
 
-# Where train.py and record_parakeet.py write, and run.py reads.
+# Where train_small_model.py and record_parakeet.py write, and run.py reads.
 TRAINED = Path(__file__).resolve().parents[1] / "build" / "trained"
 
 

@@ -1,7 +1,7 @@
 """The fused joint on the states of models that were really trained.
 
 How many cells need whole rows of logits depends on the model, which random states cannot show.
-train.py and record_parakeet.py make the files. Labels and lengths are on the CPU.
+train_small_model.py and record_parakeet.py make the files. Labels and lengths are on the CPU.
 """
 
 from __future__ import annotations
@@ -64,7 +64,7 @@ class SpeechCase(TrainedCase):
 
     def missing(self) -> str | None:
         path = small_model.file_of(self.folder, self.stage)
-        return None if path.exists() else f"{path}, from benchmarks/train.py"
+        return None if path.exists() else f"{path}, from benchmarks/train_small_model.py"
 
     def inputs(self, draw: Draw) -> Inputs:
         (n, t, u, _), device = self.workload.shape, draw.device

@@ -30,7 +30,7 @@ from .systems import Arm, Windows
 
 SYSTEMS = {"windows": Windows, "aarch64": Arm}
 LOSSES = ["--route=cpu", "-m", "not large"]
-SHORT_LOSSES = ["--route=cpu", "-m", "not large", "--sample=8", "tests/losses/test_every_kind.py"]
+SHORT_LOSSES = ["--route=cpu", "-m", "not large", "--sample=20", "tests/losses/hard_cases"]
 # The whole of each run, and its short part.
 RUNS = {
     "windows-losses": (LOSSES, SHORT_LOSSES),

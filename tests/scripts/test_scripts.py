@@ -127,7 +127,7 @@ def test_every_row_is_right_and_judges_its_targets(tmp_path):
 
 def make_models(folder):
     """The small model after one step, and random numbers in the shapes of Parakeet's."""
-    python(ROOT / "benchmarks/train.py", "--steps", 1, "--shrink", 64, "--out", folder)
+    python(ROOT / "benchmarks/train_small_model.py", "--steps", 1, "--shrink", 64, "--out", folder)
     for step in 100, 300:
         shutil.copy(folder / "small-end.pt", folder / f"small-{step}.pt")
     torch.manual_seed(0)

@@ -2,7 +2,11 @@
 
     python examples/finetune_parakeet.py speech/*.wav                 # with a.txt beside a.wav
     python examples/finetune_parakeet.py speech/*.flac --save adapter
+    python examples/finetune_parakeet.py speech/*.wav --teacher 1     # against forgetting
     python examples/finetune_parakeet.py talk.wav --epochs 0          # only the word times
+
+With --teacher, the loss also has the KL divergence from the published model, which is the same
+network with its adapter switched off.
 
 It needs warp-rnnt, transformers, peft, soundfile and soxr, and downloads the model (2.5 GB). A GPU
 is used if there is one, with bfloat16. The (N, T, U+1, V) logits are never built.
@@ -11,6 +15,7 @@ is used if there is one, with bfloat16. The (N, T, U+1, V) logits are never buil
 from __future__ import annotations
 
 import argparse
+import math
 import random
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +25,7 @@ import soundfile
 import soxr
 import torch
 import transformers
+from torch import Tensor
 
 import warp_rnnt
 
@@ -45,51 +51,87 @@ def read_recording(path: Path, rate: int) -> Recording:
     return Recording(path, soxr.resample(samples.mean(1), own_rate, rate), text)
 
 
-def run(model: Any, processor: Any, recordings: list[Recording]) -> tuple[Any, Any]:
-    """The model's inputs and outputs for a batch."""
+def inputs_for(model: Any, processor: Any, recordings: list[Recording]) -> Any:
     audio, texts = [x.samples for x in recordings], [x.text for x in recordings]
-    rate, device = processor.feature_extractor.sampling_rate, model.device
-    inputs = processor(audio, texts, sampling_rate=rate).to(device)
-    bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported()
-    with torch.autocast(device.type, torch.bfloat16, enabled=bfloat16):
-        return inputs, model(**inputs)
+    rate = processor.feature_extractor.sampling_rate
+    return processor(audio, texts, sampling_rate=rate).to(model.device)
+
+
+def run(model: Any, inputs: Any) -> Any:
+    bfloat16 = model.device.type == "cuda" and torch.cuda.is_bf16_supported()
+    with torch.autocast(model.device.type, torch.bfloat16, enabled=bfloat16):
+        return model(**inputs)
+
+
+def lengths_of(config: Any, inputs: Any) -> tuple[Tensor, Tensor]:
+    """Each recording's frames after subsampling, and its labels."""
+    frames = -(-inputs["attention_mask"].sum(-1) // config.encoder_config.subsampling_factor)
+    return frames, (inputs["labels"] != config.pad_token_id).sum(-1)
 
 
 @torch.no_grad()
-def mean_loss(model: Any, processor: Any, recordings: list[Recording]) -> float:
+def published_logits(model: Any, inputs: Any) -> Any:
+    """They are fused too. The next call gets the same dropout, so only the adapter differs."""
+    gpus = [model.device] if model.device.type == "cuda" else []
+    with torch.random.fork_rng(gpus), model.disable_adapter():
+        return run(model, {**inputs, "labels": None}).logits
+
+
+def mean_kl(config: Any, inputs: Any, logits: Tensor, teacher: Tensor) -> Tensor:
+    """Over each recording's cells, and then over the recordings."""
+    frames, labels = lengths_of(config, inputs)
+    kl = warp_rnnt.kl_divergence(logits, teacher, frames, labels, durations=config.durations)
+    return (kl.sum((1, 2)) / (frames * (labels + 1))).mean()
+
+
+@torch.no_grad()
+def report(epoch: int, model: Any, processor: Any, recordings: list[Recording]) -> None:
     model.eval()
-    return sum(float(run(model, processor, [x])[1].loss) for x in recordings) / len(recordings)
+    loss = kl = 0.0
+    for recording in recordings:
+        inputs = inputs_for(model, processor, [recording])
+        teacher, outputs = published_logits(model, inputs), run(model, inputs)
+        loss += float(outputs.loss) / len(recordings)
+        kl += float(mean_kl(model.config, inputs, outputs.logits, teacher)) / len(recordings)
+    print(f"epoch {epoch}: loss {loss:.4f}  KL from the published model {kl:.4f}", flush=True)
+
+
+def training_loss(model: Any, inputs: Any, teacher_weight: float) -> Any:
+    # The teacher goes first, since switching the adapter off also freezes its weights.
+    teacher = published_logits(model, inputs) if teacher_weight else None
+    outputs = run(model, inputs)
+    if teacher is None:
+        return outputs.loss
+    return outputs.loss + teacher_weight * mean_kl(model.config, inputs, outputs.logits, teacher)
 
 
 def train(model: Any, processor: Any, recordings: list[Recording], options: Any) -> None:
     optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], options.rate)
-    print(f"epoch 0: loss {mean_loss(model, processor, recordings):.4f}", flush=True)
+    report(0, model, processor, recordings)
     for epoch in range(1, options.epochs + 1):
         for module in model.train().modules():
             if isinstance(module, torch.nn.BatchNorm1d):  # LoRA would not save new statistics
                 module.eval()
         shuffled = random.sample(recordings, len(recordings))
         for first in range(0, len(shuffled), options.batch):
-            _, outputs = run(model, processor, shuffled[first : first + options.batch])
-            outputs.loss.backward()
+            inputs = inputs_for(model, processor, shuffled[first : first + options.batch])
+            training_loss(model, inputs, options.teacher).backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
-        print(f"epoch {epoch}: loss {mean_loss(model, processor, recordings):.4f}", flush=True)
+        report(epoch, model, processor, recordings)
 
 
 @torch.no_grad()
 def print_word_times(model: Any, processor: Any, recording: Recording) -> None:
     """A word lasts from its first label's frame to the end of its last label's duration."""
     config, extractor = model.config, processor.feature_extractor
-    inputs, outputs = run(model.eval(), processor, [recording])
-    labels, features = inputs["labels"], inputs["attention_mask"].sum(-1)
-    frames = -(-features // config.encoder_config.subsampling_factor)
+    inputs = inputs_for(model, processor, [recording])
+    labels = inputs["labels"]
     path = warp_rnnt.align(
-        outputs.logits,
+        run(model.eval(), inputs).logits,
         labels,
-        frames,
-        torch.tensor([labels.shape[1]]),
+        *lengths_of(config, inputs),
         blank=config.blank_token_id,
         durations=config.durations,
     )
@@ -114,10 +156,13 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--batch", type=int, default=4, help="recordings a step")
     parser.add_argument("--rate", type=float, default=5e-4, help="the learning rate")
+    parser.add_argument("--teacher", type=float, default=0.0, metavar="WEIGHT", help="of the KL")
     parser.add_argument("--save", type=Path, metavar="FOLDER", help="where to write the adapter")
     options = parser.parse_args()
     if options.batch < 1 or options.epochs < 0 or not options.rate > 0:
         parser.error("--batch and --rate must be positive, and --epochs must not be negative")
+    if not 0 <= options.teacher < math.inf:
+        parser.error("--teacher must be a weight such as 1, or 0 for no teacher")
     if options.save and options.save.is_file():
         parser.error(f"--save: {options.save} is a file, but must be a folder")
 

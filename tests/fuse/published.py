@@ -39,14 +39,24 @@ def audio(tmp_path_factory):
     return paths
 
 
-@pytest.fixture(scope="module")
-def printed(audio):
+def run_example(*arguments):
     fails_if_not_fused = ["-W", "error:warp_rnnt.fuse"]
     options = ["--batch", "2", "--rate", "2e-3"]  # for six steps only
-    command = [sys.executable, *fails_if_not_fused, EXAMPLE, *audio, *options]
-    text = subprocess.check_output([*command, "--save", audio[0].parent / "adapter"], text=True)
+    command = [sys.executable, *fails_if_not_fused, EXAMPLE, *arguments, *options]
+    text = subprocess.check_output(command, text=True)
     print(text)
     return text
+
+
+def by_epoch(printed):
+    """The losses, and the divergences from the published model."""
+    rows = re.findall(r"epoch \d+: loss (\S+)  KL from the published model (\S+)", printed)
+    return [[float(x) for x in column] for column in zip(*rows)]
+
+
+@pytest.fixture(scope="module")
+def printed(audio):
+    return run_example(*audio, "--save", audio[0].parent / "adapter")
 
 
 @pytest.fixture(scope="module")
@@ -64,8 +74,15 @@ def model(printed, audio):
 
 
 def test_the_loss_falls(printed):
-    first, *_, last = map(float, re.findall(r"epoch \d+: loss (\S+)", printed))
+    first, *_, last = by_epoch(printed)[0]
     assert 0 <= last < 0.9 * first
+
+
+def test_a_teacher_keeps_the_model_nearer_the_published_one(printed, audio):
+    losses, divergences = by_epoch(run_example(*audio, "--teacher", "1"))
+    assert divergences[0] == 0
+    assert 0 < divergences[-1] < 0.1 * by_epoch(printed)[1][-1]
+    assert 0 <= losses[-1] < losses[0]
 
 
 def test_the_loss_and_the_gradients_are_the_stock_models(model, inputs):

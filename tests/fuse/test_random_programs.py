@@ -1,6 +1,7 @@
 """Seeded random programs on a joint's logits give the same loss and gradients, fused and stock.
 
-For more seeds: python -m fuse.test_random_programs FIRST LAST, from tests/.
+For more seeds: python -m fuse.test_random_programs FIRST LAST, from tests/. Seed 9248 crashes torch
+2.13 itself, in the stock run.
 """
 
 import collections

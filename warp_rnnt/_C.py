@@ -31,15 +31,19 @@ def _options(blank: int, fastemit_lambda: float, compact: bool) -> Options:
     )
 
 
-def _passes(xs: Tensor, indices: Indices, options: Options, both: bool) -> tuple[Tensor, Tensor]:
+def _costs_and_gradient(
+    xs: Tensor, indices: Indices, options: Options, both: bool
+) -> tuple[Tensor, Tensor]:
     """The costs, and with `both` their gradient. Autograd is left out, so inference mode works."""
     problem = ROWS_LOSS.describe((xs, None), indices, options, both)
-    passes, library = ROWS_LOSS.passes_on(xs.device)
-    (costs,), state = checked_forward(passes, library, problem, (xs, None), indices)
+    implementation, library = ROWS_LOSS.implementation_on(xs.device)
+    (costs,), buffers = checked_forward(implementation, library, problem, (xs, None), indices)
     if not both:
         return costs, xs.new_empty((0, 2))
     incoming = torch.ones_like(costs)
-    gradient = passes.backward(library, problem, (xs, None), state, incoming, (True, False))[0]
+    gradient = implementation.backward(
+        library, problem, (xs, None), buffers, incoming, (True, False)
+    )[0]
     assert gradient is not None
     return costs, gradient
 
@@ -63,7 +67,9 @@ def rnnt_loss(
     with torch.no_grad():
         options = _options(blank, fastemit_lambda, compact=False)
         check_floats("xs", xs)
-        return _passes(readable(xs), length_indices(ys, xn, yn, None, options), options, True)
+        return _costs_and_gradient(
+            readable(xs), length_indices(ys, xn, yn, None, options), options, True
+        )
 
 
 def rnnt_loss_compact(
@@ -95,7 +101,7 @@ def rnnt_loss_compact(
         loc = _label_columns(ys, xn, yn, blank)
         arcs = torch.stack([xs[:, blank], xs[torch.arange(len(loc), device=xs.device), loc]], 1)
         gathered = options._replace(blank=GATHERED, check=False)
-        return (*_passes(arcs, Indices(ys, xn, yn), gathered, bool(required_grad)), loc)
+        return (*_costs_and_gradient(arcs, Indices(ys, xn, yn), gathered, bool(required_grad)), loc)
 
 
 def rnnt_loss_compact_backward(

@@ -112,7 +112,7 @@ pack_call = _packer(
     f"{len(pack_problem(_NO_PROBLEM))}s problem",
     "P device.stream device.cancel",
     "i device.gpu device.threads",
-    "P state scratch saw_logits faults host_plan device_plan",
+    "P buffer workspace saw_logits faults host_plan device_plan",
 )
 pack_integers = _packer("integers", "P data", "i bytes")
 pack_indices = _packer(

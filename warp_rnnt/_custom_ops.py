@@ -13,7 +13,13 @@ import torch
 from torch import Tensor
 
 from ._library import Library, cpu_library, library_for
-from ._operation import OPERATIONS, Operation, Passes, checked_forward, refuse_second_derivative
+from ._operation import (
+    OPERATIONS,
+    Implementation,
+    Operation,
+    checked_forward,
+    refuse_second_derivative,
+)
 from ._options import Options
 from ._problem import Indices, Inputs, Layout, Problem
 from ._shapes import check_size
@@ -119,7 +125,7 @@ def run(
     return [outputs[0], *[x.detach() for x in outputs[1 : _result_count(options)]]]
 
 
-def _decode(shared: Sequence[Any], real: bool) -> tuple[Operation, Passes, Inputs, Options]:
+def _decode(shared: Sequence[Any], real: bool) -> tuple[Operation, Implementation, Inputs, Options]:
     """`real` says whether tensors have values."""
     numbers, name, native, *values = shared[_MOST_INPUTS:]
     values = [tuple(x) if isinstance(x, list) else x for x in values]
@@ -127,12 +133,12 @@ def _decode(shared: Sequence[Any], real: bool) -> tuple[Operation, Passes, Input
         given = iter(numbers.tolist())
         values = [next(given) if isinstance(x, float) else x for x in values]
     operation = OPERATIONS[name]
-    passes = operation if native else operation.slow_path
-    return operation, passes, shared[: operation.input_count], Options(*values)
+    implementation = operation if native else operation.slow_path
+    return operation, implementation, shared[: operation.input_count], Options(*values)
 
 
-def _library(operation: Operation, passes: Passes, device: torch.device) -> Library:
-    library = library_for(device) if passes is operation else cpu_library()
+def _library(operation: Operation, implementation: Implementation, device: torch.device) -> Library:
+    library = library_for(device) if implementation is operation else cpu_library()
     if library is None:
         raise RuntimeError(
             f"This graph was traced with warp_rnnt's native code, which {device} now "
@@ -141,50 +147,54 @@ def _library(operation: Operation, passes: Passes, device: torch.device) -> Libr
     return library
 
 
-def _describe(arguments: Sequence[Any], real: bool) -> tuple[Operation, Passes, Inputs, Problem]:
+def _describe(
+    arguments: Sequence[Any], real: bool
+) -> tuple[Operation, Implementation, Inputs, Problem]:
     *indices, for_gradient = arguments[:_OWN]
-    operation, passes, inputs, options = _decode(arguments[_OWN:], real)
+    operation, implementation, inputs, options = _decode(arguments[_OWN:], real)
     problem = operation.describe(inputs, Indices(*indices), options, for_gradient)
-    return operation, passes, inputs, problem
+    return operation, implementation, inputs, problem
 
 
 def _forward(*arguments: Any) -> list[Tensor]:
-    operation, passes, inputs, problem = _describe(arguments, real=True)
+    operation, implementation, inputs, problem = _describe(arguments, real=True)
     indices, device = Indices(*arguments[: _OWN - 1]), inputs[0].device
     check_size("cells", problem.layout.cells)
     # An op's shapes cannot depend on values, so the state has room for any count of cells. It is
     # zeroed, so that the gaps that padding leaves do not vary from call to call.
-    state = [tensor.zero_() for tensor in passes.new_state(problem, device)]
+    buffers = [tensor.zero_() for tensor in implementation.new_buffers(problem, device)]
     counted, library = (
         operation.counted(problem, indices, device),
-        _library(operation, passes, device),
+        _library(operation, implementation, device),
     )
-    results = checked_forward(passes, library, counted, inputs, indices, state)[0]
+    results = checked_forward(implementation, library, counted, inputs, indices, buffers)[0]
     if operation.counts_cells(problem):
-        state.append(torch.full((1,), counted.layout.cells, dtype=torch.int64, device=device))
-    return [*results, *state]
+        buffers.append(torch.full((1,), counted.layout.cells, dtype=torch.int64, device=device))
+    return [*results, *buffers]
 
 
 def _fake_forward(*arguments: Any) -> list[Tensor]:
-    operation, passes, inputs, problem = _describe(arguments, real=False)
+    operation, implementation, inputs, problem = _describe(arguments, real=False)
     device = inputs[0].device
-    state = passes.new_state(problem, device)
+    buffers = implementation.new_buffers(problem, device)
     if operation.counts_cells(problem):
-        state.append(torch.empty(1, dtype=torch.int64, device=device))
-    return [*operation.new_results(problem, device), *state]
+        buffers.append(torch.empty(1, dtype=torch.int64, device=device))
+    return [*operation.new_results(problem, device), *buffers]
 
 
 def _backward(
-    incoming: Tensor, state: list[Tensor], needed: list[bool], axes: list[int], *rest: Any
+    incoming: Tensor, buffers: list[Tensor], needed: list[bool], axes: list[int], *rest: Any
 ) -> list[Tensor]:
-    operation, passes, inputs, options = _decode(rest[len(_PROBLEM_FIELDS) :], real=True)
+    operation, implementation, inputs, options = _decode(rest[len(_PROBLEM_FIELDS) :], real=True)
     layout = Layout(*axes)
     problem = Problem(options, layout, **dict(zip(_PROBLEM_FIELDS, rest)))
     if operation.counts_cells(problem):
-        problem = replace(problem, layout=layout._replace(cells=int(state[-1])))
-    library = _library(operation, passes, incoming.device)
-    state = [aligned(x) for x in state[: passes.state_count]]
-    gradients = passes.backward(library, problem, inputs, state, readable(incoming), needed)
+        problem = replace(problem, layout=layout._replace(cells=int(buffers[-1])))
+    library = _library(operation, implementation, incoming.device)
+    buffers = [aligned(x) for x in buffers[: implementation.buffer_count]]
+    gradients = implementation.backward(
+        library, problem, inputs, buffers, readable(incoming), needed
+    )
     found = [
         x.to(y.dtype) for x, y, wanted in zip(gradients, inputs, needed) if wanted and x is not None
     ]
@@ -244,7 +254,7 @@ def _register(suffix: str, capturable: bool) -> Any:
 
     indices = ", ".join(f"Tensor? {name}" for name in Indices._fields)
     forward = define("_forward", f"{indices}, bool for_gradient", _forward, _fake_forward)
-    own = "Tensor incoming, Tensor[] state, bool[] needed, SymInt[] layout"
+    own = "Tensor incoming, Tensor[] buffers, bool[] needed, SymInt[] layout"
     own = ", ".join([own, *(f"{kind} problem_{name}" for name, kind in _PROBLEM_FIELDS.items())])
     backward = define("_backward", own, _backward, _fake_backward)
     forward.register_autograd(

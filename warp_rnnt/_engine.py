@@ -55,31 +55,31 @@ class Transducer(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: Any, others: list[Tensor], *inputs: Any) -> Tensor:
-        operation, passes, library, problem, indices = call
-        results, state = checked_forward(passes, library, problem, inputs, indices)
+        operation, implementation, library, problem, indices = call
+        results, buffers = checked_forward(implementation, library, problem, inputs, indices)
         others += results[1:]
         if problem.for_gradient:
-            saved = (*inputs, *state) if operation.backward_reads_inputs else (None, *state)
+            saved = (*inputs, *buffers) if operation.backward_reads_inputs else (None, *buffers)
             ctx.save_for_backward(*saved)
-            ctx.record = passes, library, problem, len(inputs), _forms(saved), [True]
+            ctx.record = implementation, library, problem, len(inputs), _forms(saved), [True]
         return results[0]
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
-        passes, library, problem, count, forms, first_time = ctx.record
+        implementation, library, problem, count, forms, first_time = ctx.record
         saved = ctx.saved_tensors
         if _forms(saved) != forms:
             saved = list(map(_restored, saved, forms))
-        inputs, state = saved[:count], saved[count:]
+        inputs, buffers = saved[:count], saved[count:]
         if first_time:
             first_time.clear()
         else:  # The first backward pass may have overwritten what follows the state.
-            state = state[: passes.state_count]
-        arguments = library, problem, inputs, state, readable(incoming), ctx.needs_input_grad[2:]
+            buffers = buffers[: implementation.buffer_count]
+        arguments = library, problem, inputs, buffers, readable(incoming), ctx.needs_input_grad[2:]
         if not torch.is_grad_enabled():
-            return (None, None, *passes.backward(*arguments))
+            return (None, None, *implementation.backward(*arguments))
         with torch.no_grad():
-            gradients = passes.backward(*arguments)
+            gradients = implementation.backward(*arguments)
         final: Any = _Final.apply
         return (None, None, *[x if x is None else final(x, incoming, *inputs) for x in gradients])
 
@@ -101,9 +101,9 @@ def run(operation: Operation, inputs: Inputs, indices: Indices, options: Options
         return _custom_ops.run(operation, inputs, indices, options, for_gradient)
 
     device = inputs[0].device
-    passes, library = operation.passes_on(device)
+    implementation, library = operation.implementation_on(device)
     problem = operation.describe(inputs, indices, options, for_gradient)
-    call = operation, passes, library, operation.counted(problem, indices, device), indices
+    call = operation, implementation, library, operation.counted(problem, indices, device), indices
     others: list[Tensor] = []
     # Through the Function even without a gradient, so that forward-mode AD is refused.
     apply = Transducer.apply if _transforms_active() else _bare_apply

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ._abi import OCCUPIED, REACHABLE, UNPROVEN
+from ._calls import BackwardCall, ForwardCall
 from ._custom_ops import is_compiling
 from ._engine import run
 from ._faults import length_fault
@@ -24,7 +25,6 @@ from ._layer import Operands
 from ._library import Library
 from ._operation import Operation
 from ._options import Options, names_of
-from ._passes import Backward, Forward
 from ._problem import COMPACT, ROWS, Indices, Inputs, Problem
 from ._selection import Selection, select
 from ._shapes import check_size, padded_layout, vocabulary_of
@@ -87,7 +87,7 @@ def _as_integers(tile: Tensor) -> Tensor:
     return tile
 
 
-def _bounded_rounds(forward: Forward, tiles: Tiles, costs: tuple[float, float]) -> _Made:
+def _bounded_rounds(forward: ForwardCall, tiles: Tiles, costs: tuple[float, float]) -> _Made:
     """Bounds every cell, and makes rows until the rest are proven negligible."""
     forward.run("joint_bounds", tiles.joint)
     kept_rows, made = tiles.kept_rows, None
@@ -101,7 +101,7 @@ def _bounded_rounds(forward: Forward, tiles: Tiles, costs: tuple[float, float]) 
 
 
 def _weigh_rows(
-    forward: Forward, tiles: Tiles, selection: Selection | None, kept_rows: int
+    forward: ForwardCall, tiles: Tiles, selection: Selection | None, kept_rows: int
 ) -> _Made:
     """Gives the selected cells their true arcs."""
     tile = None
@@ -171,7 +171,7 @@ class Joint(Operation):
         return replace(problem, layout=problem.layout._replace(cells=cells))
 
     def forward(
-        self, library: Library, problem: Problem, inputs: Inputs, indices: Indices, state: Inputs
+        self, library: Library, problem: Problem, inputs: Inputs, indices: Indices, buffers: Inputs
     ) -> tuple[list[Tensor], list[Tensor]]:
         if problem.has_bounds:
             weight, options = inputs[2], problem.options
@@ -180,7 +180,7 @@ class Joint(Operation):
             least = max(tile_rows(weight, problem.dtype, options.memory_budget)[1], 2 * costs[0])
             if problem.layout.cells <= least:
                 problem = replace(problem, has_bounds=False)
-        forward = Forward(library, problem, indices, *state)
+        forward = ForwardCall(library, problem, indices, *buffers)
         forward.add(None)
         tiles = Tiles(forward, inputs)
         if problem.has_bounds:
@@ -190,8 +190,8 @@ class Joint(Operation):
             made = selection and _weigh_rows(forward, tiles, selection, tiles.kept_rows)
         else:
             made = _weigh_rows(forward, tiles, None, tiles.kept_rows)
-        saved = [forward.state]
-        if made and problem.for_gradient and not state:
+        saved = [forward.buffer]
+        if made and problem.for_gradient and not buffers:
             tile, selection = made
             saved += [*tiles.operands, *map(_as_integers, tile[:2]), *(selection or ())]
         return forward.finish(None), saved
@@ -201,17 +201,19 @@ class Joint(Operation):
         library: Library,
         problem: Problem,
         inputs: Inputs,
-        state: Inputs,
+        buffers: Inputs,
         incoming: Tensor,
         needed: Sequence[bool],
     ) -> Sequence[Tensor | None]:
-        backward = Backward(library, problem, state[0], incoming)
+        backward = BackwardCall(library, problem, buffers[0], incoming)
         gradient = JointGradient(inputs, needed)
-        _sum_tiles(backward, gradient, inputs, state[1:])
+        _sum_tiles(backward, gradient, inputs, buffers[1:])
         return [*gradient.results(), None]
 
 
-def _sum_tiles(backward: Backward, gradient: JointGradient, inputs: Inputs, kept: Inputs) -> None:
+def _sum_tiles(
+    backward: BackwardCall, gradient: JointGradient, inputs: Inputs, kept: Inputs
+) -> None:
     """`kept` is what the forward pass saved after its state, if it kept its tile."""
     tiles = Tiles(backward, inputs, Operands(*kept[:4]) if kept else None)
     each: Iterable[Tile]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ._abi import DTYPES, pack_copy
-from ._passes import Pass
+from ._calls import NativeCall
 from ._problem import Inputs, real_dtype
 from ._tensors import aligned, dense
 from ._tiling import MULTIPLE, rounded_up, tiling_for
@@ -67,7 +67,7 @@ class Operands(NamedTuple):
     bias: Tensor
 
 
-def operands_for(call: Pass, inputs: Inputs) -> Operands:
+def operands_for(call: NativeCall, inputs: Inputs) -> Operands:
     encoder, predictor, weight, bias = inputs[:4]
     outputs, width, dtype = weight.shape[0], rounded_up(weight.shape[1]), call.problem.dtype
     if tiling_for(weight).for_gpu:
@@ -84,7 +84,7 @@ def operands_for(call: Pass, inputs: Inputs) -> Operands:
 
 
 def _padded(
-    call: Pass,
+    call: NativeCall,
     pair: Inputs,
     shapes: Sequence[tuple[int, ...]],
     dtype: torch.dtype,
@@ -118,7 +118,9 @@ class LayerGradient:
     weight: Tensor | None = None
     bias: Tensor | None = None
 
-    def __init__(self, call: Pass, inputs: Inputs, needed: Sequence[bool], is_only: bool) -> None:
+    def __init__(
+        self, call: NativeCall, inputs: Inputs, needed: Sequence[bool], is_only: bool
+    ) -> None:
         """`inputs` are the caller's weight and bias. `is_only` says that there is one tile."""
         self.call, self.inputs, self.is_only = call, inputs, is_only
         self.needs_weight, self.needs_bias = needed

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 
 from ._abi import MARKED, REACHABLE, pack_objective
+from ._calls import NativeCall, PlanOnlyCall, plan_call, traced_buffer
 from ._engine import run
 from ._joint import JOINT
 from ._library import Library
 from ._operation import Operation
 from ._options import Options, side_options, with_target
-from ._passes import Pass, PlanOnly, plan_call, traced_state
 from ._problem import SIDE_INPUTS, Indices, Inputs, Problem, is_joint, real_dtype, sides_of
-from ._pruned import REGION_ROWS
+from ._region_losses import REGION_ROWS
 from ._rows import ROWS_LOSS, checked_scores
 from ._scores import JointParts, resolve
 from ._selection import select
@@ -48,7 +48,7 @@ def _describe_side(side: Inputs, indices: Indices, options: Options, for_gradien
     return replace(problem, options=options)
 
 
-def _joint_sides(call: Pass, plan: Tensor, inputs: Inputs, needed: Inputs) -> dict[int, Side]:
+def _joint_sides(call: NativeCall, plan: Tensor, inputs: Inputs, needed: Inputs) -> dict[int, Side]:
     """By their place among the sides. They share the memory of one joint's tile."""
     problem, sides = call.problem, sides_of(inputs)
     joints: dict[int, Side] = {}
@@ -75,7 +75,7 @@ def _pack(options: Options, tiles: Sequence[bytes], values: Tensor, saved: Tenso
 
 
 class _Objective(Operation):
-    state_count = 2
+    buffer_count = 2
     slow_path: SlowObjective
     entry: str  # the library's function for the results; with "_gradient", for the backward pass
 
@@ -92,18 +92,23 @@ class _Objective(Operation):
         size = problem.layout.rows() * self.saved_reals(problem) * real_bytes
         return torch.empty(size, dtype=torch.uint8, device=device)
 
-    def new_state(self, problem: Problem, device: torch.device) -> list[Tensor]:
-        return [traced_state(problem, device, PlanOnly), self._new_saved(problem, device)]
+    def new_buffers(self, problem: Problem, device: torch.device) -> list[Tensor]:
+        return [traced_buffer(problem, device, PlanOnlyCall), self._new_saved(problem, device)]
 
-    def needs_gradient(self, call: Pass, incoming: Tensor, saved: Tensor) -> Tensor:
+    def needs_gradient(self, call: NativeCall, incoming: Tensor, saved: Tensor) -> Tensor:
         """For each cell, whether a joint's backward pass must make its row."""
         raise NotImplementedError
 
     def _run_tiles(
-        self, call: Pass, state: Inputs, inputs: Inputs, values: Tensor, needed: Sequence[bool]
+        self,
+        call: NativeCall,
+        buffers: Inputs,
+        inputs: Inputs,
+        values: Tensor,
+        needed: Sequence[bool],
     ) -> list[Side]:
         """One pass, which is the forward one if no gradient is `needed`."""
-        problem, (plan, saved), is_backward = call.problem, state, any(needed)
+        problem, (plan, saved), is_backward = call.problem, buffers, any(needed)
         joints = _joint_sides(call, plan, inputs, needed)
         count, selection = problem.layout.rows(), None
         if count and _pays_to_select(joints.values(), count, values.device):
@@ -130,32 +135,32 @@ class _Objective(Operation):
         return sides
 
     def forward(
-        self, library: Library, problem: Problem, inputs: Inputs, indices: Indices, state: Inputs
+        self, library: Library, problem: Problem, inputs: Inputs, indices: Indices, buffers: Inputs
     ) -> tuple[list[Tensor], list[Tensor]]:
         if indices.labels is None:  # A plan has labels, though nothing reads these.
             assert indices.labels_lengths is not None
             home = indices.labels_lengths.device
             labels = torch.zeros(problem.layout.labels, dtype=torch.int32, device=home)
             indices = indices._replace(labels=labels)
-        forward = PlanOnly(library, problem, indices, *state[:1])
+        forward = PlanOnlyCall(library, problem, indices, *buffers[:1])
         forward.add(None)
-        saved = state[1] if state else self._new_saved(problem, library.device)
+        saved = buffers[1] if buffers else self._new_saved(problem, library.device)
         results = self.new_results(problem, library.device)
-        self._run_tiles(forward, (forward.state, saved), inputs, results[0], [False] * len(inputs))
+        self._run_tiles(forward, (forward.buffer, saved), inputs, results[0], [False] * len(inputs))
         forward.raise_faults()
-        return results, [forward.state, saved]
+        return results, [forward.buffer, saved]
 
     def backward(
         self,
         library: Library,
         problem: Problem,
         inputs: Inputs,
-        state: Inputs,
+        buffers: Inputs,
         incoming: Tensor,
         needed: Sequence[bool],
     ) -> Sequence[Tensor | None]:
-        call = plan_call(library, problem, state[0])
-        sides = self._run_tiles(call, state, inputs, dense(incoming), needed)
+        call = plan_call(library, problem, buffers[0])
+        sides = self._run_tiles(call, buffers, inputs, dense(incoming), needed)
         return [gradient for side in sides for gradient in side.gradients()]
 
 
@@ -172,7 +177,7 @@ class CellArcs(_Objective):
     def saved_reals(self, problem: Problem) -> int:
         return 5 + len(problem.options.durations or ())
 
-    def needs_gradient(self, call: Pass, incoming: Tensor, saved: Tensor) -> Tensor:
+    def needs_gradient(self, call: NativeCall, incoming: Tensor, saved: Tensor) -> Tensor:
         """The cells that are left out hold at most `negligible` of their utterance's gradient."""
         norms = incoming.new_empty((len(incoming), incoming.shape[1] * incoming.shape[2]))
         objective = _pack(call.problem.options, (), incoming, saved)
@@ -209,7 +214,7 @@ class Divergence(_Objective):
     def saved_reals(self, problem: Problem) -> int:
         return 8 if problem.options.durations else 4
 
-    def needs_gradient(self, call: Pass, incoming: Tensor, saved: Tensor) -> Tensor:
+    def needs_gradient(self, call: NativeCall, incoming: Tensor, saved: Tensor) -> Tensor:
         # Most of a trained model's divergence lies in cells that no likely path touches.
         return incoming != 0
 

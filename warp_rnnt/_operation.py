@@ -7,24 +7,24 @@ from typing import NoReturn, Sequence
 import torch
 from torch import Tensor
 
+from ._calls import BadIndices, traced_buffer
 from ._faults import find_fault
 from ._library import Library, cpu_library, library_for
 from ._options import Options
-from ._passes import BadIndices, traced_state
 from ._problem import Indices, Inputs, Problem, loss_results
 
 
-class Passes:
+class Implementation:
     """The forward and the backward pass: an operation's own, or its slow path's."""
 
-    state_count = 1  # of tensors
+    buffer_count = 1  # of tensors
 
-    def new_state(self, problem: Problem, device: torch.device) -> list[Tensor]:
+    def new_buffers(self, problem: Problem, device: torch.device) -> list[Tensor]:
         """Room for what `forward` leaves for `backward`. Integers, so that no hook rounds it."""
-        return [traced_state(problem, device)]
+        return [traced_buffer(problem, device)]
 
     def forward(
-        self, library: Library, problem: Problem, inputs: Inputs, indices: Indices, state: Inputs
+        self, library: Library, problem: Problem, inputs: Inputs, indices: Indices, buffers: Inputs
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The results, and the state.
 
@@ -38,7 +38,7 @@ class Passes:
         library: Library,
         problem: Problem,
         inputs: Inputs,
-        state: Inputs,
+        buffers: Inputs,
         incoming: Tensor,
         needed: Sequence[bool],
     ) -> Sequence[Tensor | None]:
@@ -46,10 +46,10 @@ class Passes:
         raise NotImplementedError
 
 
-class Operation(Passes):
+class Operation(Implementation):
     """A loss of one kind of input, or a step of pruning. Only its first result has a gradient."""
 
-    slow_path: Passes
+    slow_path: Implementation
     input_count: int
     differentiable = True
     backward_reads_inputs = True
@@ -74,7 +74,7 @@ class Operation(Passes):
     def new_results(self, problem: Problem, device: torch.device) -> list[Tensor]:
         return loss_results(problem, device)
 
-    def passes_on(self, device: torch.device) -> tuple[Passes, Library]:
+    def implementation_on(self, device: torch.device) -> tuple[Implementation, Library]:
         library = library_for(device)
         return (self.slow_path, cpu_library()) if library is None else (self, library)
 
@@ -83,16 +83,16 @@ OPERATIONS: dict[str, Operation] = {}
 
 
 def checked_forward(
-    passes: Passes,
+    implementation: Implementation,
     library: Library,
     problem: Problem,
     inputs: Inputs,
     indices: Indices,
-    state: Inputs = (),
+    buffers: Inputs = (),
 ) -> tuple[list[Tensor], list[Tensor]]:
     """`passes.forward`, with an error that names the utterance if an index is bad."""
     try:
-        return passes.forward(library, problem, inputs, indices, state)
+        return implementation.forward(library, problem, inputs, indices, buffers)
     except BadIndices:
         raise ValueError(
             find_fault(problem, indices)

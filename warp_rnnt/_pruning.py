@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from ._abi import pack_integers
+from ._calls import BadIndices, NativeCall, address
 from ._custom_ops import constant_result, is_compiling
 from ._engine import run
 from ._faults import bad_bands, boundary_fault, read_regions
 from ._library import Library
-from ._operation import Operation, Passes
+from ._operation import Implementation, Operation
 from ._options import Options
-from ._passes import BadIndices, Pass, address
 from ._problem import REGIONS, ROWS, Indices, Inputs, Layout, Problem, real_dtype
-from ._pruned import arcs_topology
+from ._region_losses import arcs_topology
 from ._shapes import arcs_layout, check_axes, check_ranges, check_size, region_indices
 from ._slow_path import OnTheCpu, add_rows, refuse_capture
 from ._tensors import aligned, as_indices, check_same_device, dense, is_capturing, to_device
@@ -52,7 +52,7 @@ def _widened(s_range: int, layout: Layout, boundary: Tensor | None, regular: boo
 
 
 class ChooseRanges(Operation):
-    input_count, state_count, differentiable = 2, 0, False
+    input_count, buffer_count, differentiable = 2, 0, False
 
     def __init__(self) -> None:
         super().__init__()
@@ -69,11 +69,11 @@ class ChooseRanges(Operation):
         shape = problem.layout.utterances, problem.layout.frames, problem.layout.band
         return [torch.empty(shape, dtype=torch.int64, device=device)]
 
-    def new_state(self, problem: Problem, device: torch.device) -> list[Tensor]:
+    def new_buffers(self, problem: Problem, device: torch.device) -> list[Tensor]:
         return []
 
     def forward(
-        self, library: Library, problem: Problem, inputs: Inputs, indices: Indices, state: Inputs
+        self, library: Library, problem: Problem, inputs: Inputs, indices: Indices, buffers: Inputs
     ) -> tuple[list[Tensor], list[Tensor]]:
         layout, boundary, device = problem.layout, indices.boundary, library.device
         if problem.options.check and not is_capturing(device):
@@ -87,7 +87,9 @@ class ChooseRanges(Operation):
         (ranges,) = self.new_results(problem, device)
         boundary = None if boundary is None else to_device(dense(boundary), device)
         arrays = (*map(dense, inputs), *_band_starts(problem, device), ranges)
-        Pass(library, problem).run("choose_ranges", _pack_integers(boundary), *map(address, arrays))
+        NativeCall(library, problem).run(
+            "choose_ranges", _pack_integers(boundary), *map(address, arrays)
+        )
         return [ranges], []
 
 
@@ -104,16 +106,16 @@ def _rows_of_lm(layout: Layout, starts: Tensor) -> Tensor:
     return utterances * layout.positions + positions.clamp(0, layout.positions - 1)
 
 
-class SlowPrune(Passes):
-    def new_state(self, problem: Problem, device: torch.device) -> list[Tensor]:
+class SlowPrune(Implementation):
+    def new_buffers(self, problem: Problem, device: torch.device) -> list[Tensor]:
         return _band_starts(problem, device)
 
     def forward(
-        self, library: Library, problem: Problem, inputs: Inputs, indices: Indices, state: Inputs
+        self, library: Library, problem: Problem, inputs: Inputs, indices: Indices, buffers: Inputs
     ) -> tuple[list[Tensor], list[Tensor]]:
         assert indices.ranges is not None
         lm, ranges, layout = dense(inputs[0]), dense(indices.ranges), problem.layout
-        (starts,) = state or _band_starts(problem, lm.device)
+        (starts,) = buffers or _band_starts(problem, lm.device)
         refuse_capture(lm.device)
         if bad_bands(layout, ranges).any():
             raise BadIndices
@@ -125,13 +127,13 @@ class SlowPrune(Passes):
         library: Library,
         problem: Problem,
         inputs: Inputs,
-        state: Inputs,
+        buffers: Inputs,
         incoming: Tensor,
         needed: Sequence[bool],
     ) -> Sequence[Tensor | None]:
         layout, rows = problem.layout, incoming.to(real_dtype(incoming.dtype))
         total = rows.new_zeros((layout.utterances, layout.positions, rows.shape[3]))
-        add_rows(total.flatten(0, 1), _rows_of_lm(layout, state[0]).flatten(), rows.flatten(0, 2))
+        add_rows(total.flatten(0, 1), _rows_of_lm(layout, buffers[0]).flatten(), rows.flatten(0, 2))
         return (total,)
 
 
@@ -153,11 +155,11 @@ class Prune(Operation):
         shape = layout.utterances, layout.frames, layout.band, problem.vocabulary
         return [torch.empty(shape, dtype=problem.dtype, device=device)]
 
-    def new_state(self, problem: Problem, device: torch.device) -> list[Tensor]:
+    def new_buffers(self, problem: Problem, device: torch.device) -> list[Tensor]:
         return _band_starts(problem, device)
 
     def forward(
-        self, library: Library, problem: Problem, inputs: Inputs, indices: Indices, state: Inputs
+        self, library: Library, problem: Problem, inputs: Inputs, indices: Indices, buffers: Inputs
     ) -> tuple[list[Tensor], list[Tensor]]:
         assert indices.ranges is not None
         device, ranges = library.device, dense(indices.ranges)
@@ -167,12 +169,12 @@ class Prune(Operation):
             if bad_bands(problem.layout, ranges).any():
                 raise BadIndices
         (starts,), (pruned,) = (
-            state or _band_starts(problem, device),
+            buffers or _band_starts(problem, device),
             self.new_results(problem, device),
         )
         ranges, fault = to_device(ranges, device), starts.new_zeros(1)
         arrays = dense(inputs[0]), pruned, starts, fault
-        Pass(library, problem).run("prune", _pack_integers(ranges), *map(address, arrays))
+        NativeCall(library, problem).run("prune", _pack_integers(ranges), *map(address, arrays))
         if check and fault.item():
             raise BadIndices
         return [pruned], [starts]
@@ -182,14 +184,14 @@ class Prune(Operation):
         library: Library,
         problem: Problem,
         inputs: Inputs,
-        state: Inputs,
+        buffers: Inputs,
         incoming: Tensor,
         needed: Sequence[bool],
     ) -> Sequence[Tensor | None]:
         layout = problem.layout
         gradient = incoming.new_empty((layout.utterances, layout.positions, incoming.shape[3]))
-        arrays = state[0], aligned(incoming), gradient
-        Pass(library, problem).run("prune_gradient", *map(address, arrays))
+        arrays = buffers[0], aligned(incoming), gradient
+        NativeCall(library, problem).run("prune_gradient", *map(address, arrays))
         return (gradient,)
 
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ._abi import pack_rows
+from ._calls import BackwardCall, ForwardCall, address
 from ._engine import run
 from ._library import Library
 from ._operation import Operation
 from ._options import GATHERED, Options
-from ._passes import Backward, Forward, address
 from ._problem import ROWS, Indices, Inputs, Problem, negligible_share
 from ._scores import JointParts, resolve
 from ._shapes import length_indices, rows_layout, vocabulary_of
@@ -75,21 +75,21 @@ class Rows(Operation):
         )
 
     def forward(
-        self, library: Library, problem: Problem, inputs: Inputs, indices: Indices, state: Inputs
+        self, library: Library, problem: Problem, inputs: Inputs, indices: Indices, buffers: Inputs
     ) -> tuple[list[Tensor], list[Tensor]]:
         rows, durations = in_memory(inputs)
         rows, durations = rows.contiguous(), durations if durations is None else dense(durations)
         sizes = 0, problem.layout.rows(), rows.shape[-1], 0
-        forward = Forward(library, problem, indices, *state)
+        forward = ForwardCall(library, problem, indices, *buffers)
         results = forward.finish(pack_rows(rows.data_ptr(), 0, address(durations), *sizes))
-        return results, [forward.state]
+        return results, [forward.buffer]
 
     def backward(
         self,
         library: Library,
         problem: Problem,
         inputs: Inputs,
-        state: Inputs,
+        buffers: Inputs,
         incoming: Tensor,
         needed: Sequence[bool],
     ) -> Sequence[Tensor | None]:
@@ -102,7 +102,7 @@ class Rows(Operation):
         apart = None if durations is None else durations.new_empty(durations.shape)
         # The durations are not read again, so any address will do to say that they are apart.
         sizes, second = (0, problem.layout.rows(), rows.shape[-1], 0), address(apart)
-        backward = Backward(library, problem, state[0], incoming)
+        backward = BackwardCall(library, problem, buffers[0], incoming)
         backward.write(pack_rows(rows.data_ptr(), 0, second, *sizes), gradient.data_ptr(), second)
         if inputs[1] is not None and apart is None:
             return gradient[..., : problem.vocabulary], gradient[..., problem.vocabulary :]

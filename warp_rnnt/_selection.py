@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ._abi import pack_selection
-from ._passes import Pass, address
+from ._calls import NativeCall, address
 
 _WORD_CELLS, _WORD_INTS, _TALLY_INTS = 32, 2, 8  # as wrnnt_selection describes them
 
@@ -19,7 +19,7 @@ class Selection(NamedTuple):
 
 
 def select(
-    call: Pass,
+    call: NativeCall,
     rule: int,
     kept_rows: int = 0,
     costs: tuple[float, float] = (0.0, 0.0),

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ._abi import pack_logits
+from ._calls import NativeCall
 from ._options import MAX_INDEX
-from ._passes import Pass
 from ._problem import SIDE_INPUTS, Inputs
 from ._rows import in_memory
 from ._selection import Selection
@@ -124,7 +124,7 @@ class JointLogits(Side):
     logits: Any  # its logits, or their copy
 
     def __init__(
-        self, call: Pass, inputs: Inputs, needed: Sequence[bool], dtype: torch.dtype
+        self, call: NativeCall, inputs: Inputs, needed: Sequence[bool], dtype: torch.dtype
     ) -> None:
         self.tiles, self.dtype = Tiles(call, inputs), dtype
         self.gradient = JointGradient(inputs, needed) if any(needed) else None

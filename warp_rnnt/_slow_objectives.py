@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from ._abi import REACHABLE
+from ._calls import PlanOnlyCall, plan_call, traced_buffer
 from ._library import Library
-from ._operation import Passes
+from ._operation import Implementation
 from ._options import side_options
-from ._passes import PlanOnly, plan_call, traced_state
 from ._problem import SIDE_INPUTS, Indices, Inputs, Problem, is_joint, real_dtype, sides_of
 from ._slow_path import (
     SlowJoint,
@@ -66,8 +66,8 @@ def _logits(problem: Problem, parts: Inputs, tile: SlowTile) -> list[list[Tensor
     return sides
 
 
-class SlowObjective(Passes):
-    state_count = 2
+class SlowObjective(Implementation):
+    buffer_count = 2
 
     def result_shape(self, problem: Problem) -> tuple[int, ...]:
         layout = problem.layout
@@ -77,22 +77,22 @@ class SlowObjective(Passes):
         """Each cell's row of results, from what `_logits` returns."""
         raise NotImplementedError
 
-    def new_state(self, problem: Problem, device: torch.device) -> list[Tensor]:
+    def new_buffers(self, problem: Problem, device: torch.device) -> list[Tensor]:
         """The plan, and the labels."""
         labels = torch.empty(problem.layout.labels, dtype=torch.int64, device=CPU)
-        return [traced_state(problem, CPU, PlanOnly), labels]
+        return [traced_buffer(problem, CPU, PlanOnlyCall), labels]
 
     def forward(
-        self, library: Library, problem: Problem, inputs: Inputs, indices: Indices, state: Inputs
+        self, library: Library, problem: Problem, inputs: Inputs, indices: Indices, buffers: Inputs
     ) -> tuple[list[Tensor], list[Tensor]]:
         device, real = inputs[0].device, real_dtype(problem.dtype)
         refuse_capture(device)
-        plan, labels = state or self.new_state(problem, CPU)
+        plan, labels = buffers or self.new_buffers(problem, CPU)
         if indices.labels is None:
             labels.zero_()
         else:
             labels.copy_(dense(indices.labels).flatten())
-        forward = PlanOnly(library, problem, indices._replace(labels=labels), plan)
+        forward = PlanOnlyCall(library, problem, indices._replace(labels=labels), plan)
         forward.add(None)
         places = selected_cells(forward, REACHABLE, device)[1]
         result = torch.zeros(self.result_shape(problem), dtype=real, device=device)
@@ -108,18 +108,18 @@ class SlowObjective(Passes):
         library: Library,
         problem: Problem,
         inputs: Inputs,
-        state: Inputs,
+        buffers: Inputs,
         incoming: Tensor,
         needed: Sequence[bool],
     ) -> Sequence[Tensor | None]:
-        device, call = incoming.device, plan_call(library, problem, state[0])
+        device, call = incoming.device, plan_call(library, problem, buffers[0])
         incoming = incoming.detach().reshape(problem.layout.rows(), incoming.shape[3:].numel())
         places = selected_cells(call, REACHABLE, device)[1]
         places = places[(incoming[places[:, 0].long()] != 0).any(1)]
         kinds = [_kind(side) for side in sides_of(inputs) for _ in side]
         with plain_torch(device, with_autograd=True):
             totals = {i: kinds[i].new_total(inputs[i]) for i, wanted in enumerate(needed) if wanted}
-            tiles = read_tiles(problem, inputs, state[1], places, lambda x: _sources(inputs, x))
+            tiles = read_tiles(problem, inputs, buffers[1], places, lambda x: _sources(inputs, x))
             for _, tile, parts in tiles:
                 leaves = [parts[i].requires_grad_() for i in totals]
                 values = self.values(problem, _logits(problem, parts, tile), tile)

@@ -22,11 +22,11 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from ._abi import OCCUPIED, REACHABLE, pack_rows
+from ._calls import BackwardCall, ForwardCall, NativeCall, traced_buffer
 from ._hidden import activate, cell_place, drop
 from ._library import Library
-from ._operation import Passes
+from ._operation import Implementation
 from ._options import GATHERED, big_blanks_of
-from ._passes import Backward, Forward, Pass, traced_state
 from ._problem import ROWS, SUMS, Indices, Inputs, Problem, real_dtype, sum_scale
 from ._tensors import CPU, dense, float64_device, is_capturing, readable
 
@@ -120,7 +120,7 @@ def _on_host(short: Tensor) -> Tensor:
     return _host_buffer(short.shape, short.dtype, short.device).copy_(short.detach())
 
 
-def selected_cells(call: Pass, rule: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def selected_cells(call: NativeCall, rule: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Some cells' indices, and on `device` a row of a SlowTile's fields for each."""
     cells, count = _host_buffer([call.problem.layout.rows()], torch.int32, device), ctypes.c_int()
     places = _host_buffer([len(cells), len(SlowTile._fields)], torch.int32, device)
@@ -179,10 +179,10 @@ def read_tiles(
         yield slice(first, first + step), tile, parts
 
 
-class _ShortRows(Passes):
+class _ShortRows(Implementation):
     """A subclass says which of its inputs' rows a cell reads, and what it makes of them."""
 
-    state_count = 2
+    buffer_count = 2
 
     def sources(self, tile: SlowTile) -> Sequence[Tensor | None]:
         """For each input, the row that each cell reads. None if each reads all of it."""
@@ -192,24 +192,24 @@ class _ShortRows(Passes):
         """From what the cells read. `limit` is for `_with_durations`."""
         raise NotImplementedError
 
-    def new_state(self, problem: Problem, device: torch.device) -> list[Tensor]:
+    def new_buffers(self, problem: Problem, device: torch.device) -> list[Tensor]:
         """The library's, and the labels."""
         labels = torch.empty(problem.layout.labels, dtype=torch.int64, device=CPU)
-        return [traced_state(_short_problem(problem), CPU), labels]
+        return [traced_buffer(_short_problem(problem), CPU), labels]
 
     def forward(
-        self, library: Library, problem: Problem, inputs: Inputs, indices: Indices, state: Inputs
+        self, library: Library, problem: Problem, inputs: Inputs, indices: Indices, buffers: Inputs
     ) -> tuple[list[Tensor], list[Tensor]]:
         device = inputs[0].device
         refuse_capture(device)
-        lattice, labels = state or self.new_state(problem, CPU)
+        lattice, labels = buffers or self.new_buffers(problem, CPU)
         assert indices.labels is not None
         if problem.options.blank == GATHERED:
             labels.fill_(1)
         else:
             labels.copy_(dense(indices.labels).flatten())
         indices = indices._replace(labels=_short_labels(problem, labels))
-        forward = Forward(library, _short_problem(problem), indices, lattice)
+        forward = ForwardCall(library, _short_problem(problem), indices, lattice)
         forward.add(None)
         cells, places = selected_cells(forward, REACHABLE, device)
         with plain_torch(device, with_autograd=False):
@@ -227,16 +227,18 @@ class _ShortRows(Passes):
         library: Library,
         problem: Problem,
         inputs: Inputs,
-        state: Inputs,
+        buffers: Inputs,
         incoming: Tensor,
         needed: Sequence[bool],
     ) -> Sequence[Tensor | None]:
-        backward = Backward(library, _short_problem(problem), state[0], incoming.cpu().double())
+        backward = BackwardCall(
+            library, _short_problem(problem), buffers[0], incoming.cpu().double()
+        )
         cells, places = selected_cells(backward, OCCUPIED, incoming.device)
         clamp = problem.options.clamp
         with plain_torch(incoming.device, with_autograd=True):
             totals = {i: self.new_total(inputs[i]) for i, wanted in enumerate(needed) if wanted}
-            for some, tile, parts in read_tiles(problem, inputs, state[1], places, self.sources):
+            for some, tile, parts in read_tiles(problem, inputs, buffers[1], places, self.sources):
                 limit = clamp * incoming.detach().abs()[tile.utterance, None] if clamp else None
                 leaves = [parts[i].requires_grad_() for i in totals]
                 short = self.short_rows(problem, parts, tile, limit)
@@ -353,32 +355,34 @@ class SlowSums(_ShortRows):
         return mixed
 
 
-class OnTheCpu(Passes):
+class OnTheCpu(Implementation):
     """For an operation whose inputs are already as small as arcs."""
 
-    def __init__(self, passes: Passes) -> None:
-        self.passes, self.state_count = passes, passes.state_count
+    def __init__(self, implementation: Implementation) -> None:
+        self.implementation, self.buffer_count = implementation, implementation.buffer_count
 
-    def new_state(self, problem: Problem, device: torch.device) -> list[Tensor]:
-        return self.passes.new_state(problem, CPU)
+    def new_buffers(self, problem: Problem, device: torch.device) -> list[Tensor]:
+        return self.implementation.new_buffers(problem, CPU)
 
     def forward(
-        self, library: Library, problem: Problem, inputs: Inputs, indices: Indices, state: Inputs
+        self, library: Library, problem: Problem, inputs: Inputs, indices: Indices, buffers: Inputs
     ) -> tuple[list[Tensor], list[Tensor]]:
         refuse_capture(inputs[0].device)
-        results, state = self.passes.forward(
-            library, problem, [x.cpu() for x in inputs], indices, state
+        results, buffers = self.implementation.forward(
+            library, problem, [x.cpu() for x in inputs], indices, buffers
         )
-        return [x.to(inputs[0].device) for x in results], state
+        return [x.to(inputs[0].device) for x in results], buffers
 
     def backward(
         self,
         library: Library,
         problem: Problem,
         inputs: Inputs,
-        state: Inputs,
+        buffers: Inputs,
         incoming: Tensor,
         needed: Sequence[bool],
     ) -> Sequence[Tensor | None]:
-        gradients = self.passes.backward(library, problem, inputs, state, incoming.cpu(), needed)
+        gradients = self.implementation.backward(
+            library, problem, inputs, buffers, incoming.cpu(), needed
+        )
         return [x if x is None else x.to(incoming.device) for x in gradients]

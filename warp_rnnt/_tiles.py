@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ._abi import DTYPES, pack_hidden, pack_joint, pack_rows
+from ._calls import NativeCall, address
 from ._hidden import dropout_numbers
 from ._layer import LayerGradient, Operands, has_wide_products, operands_for, transposed
 from ._options import ACTIVATIONS
-from ._passes import Pass, address
 from ._problem import Inputs, real_dtype
 from ._selection import Selection
 from ._tensors import dense
@@ -33,7 +33,7 @@ class Tile(NamedTuple):
 class Tiles:
     """One pass's view of a joint. `inputs` are the two states, weight, bias and seed."""
 
-    def __init__(self, call: Pass, inputs: Inputs, operands: Operands | None = None) -> None:
+    def __init__(self, call: NativeCall, inputs: Inputs, operands: Operands | None = None) -> None:
         problem, weight = call.problem, inputs[2]
         self.call, self.dtype, options = call, problem.dtype, problem.options
         self.for_gpu = tiling_for(weight).for_gpu

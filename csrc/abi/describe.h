@@ -1,5 +1,5 @@
-// From the caller's problem and memory to a Batch. This is the one place that lays out the state
-// and the scratch, so wrnnt_measure cannot disagree with the stages.
+// From the caller's problem and memory to a Batch. This is the one place that lays out the buffer
+// and the workspace, so wrnnt_measure cannot disagree with the stages.
 #pragma once
 
 #include "lattice/regions.h"
@@ -79,48 +79,48 @@ class Arrays {
   Offset bytes_ = 0;
 };
 
-inline Plan plan_in(const wrnnt_problem& problem, Arrays& state) {
+inline Plan plan_in(const wrnnt_problem& problem, Arrays& buffer) {
   Plan plan = outline(problem);
   const wrnnt_layout& layout = plan.layout;
   const Counts counts = count(plan);
   plan.cells = int(counts.cells);
   plan.slots = int(counts.slots);
-  state.take(plan.utterances, layout.utterances);
-  state.take(plan.jumps, plan.jump_count);
-  state.take(plan.labels, layout.labels);
-  if (plan.options.windows) state.take(plan.windows, layout.labels);
-  if (layout.band) state.take(plan.band_starts, Offset(layout.utterances) * layout.frames);
+  buffer.take(plan.utterances, layout.utterances);
+  buffer.take(plan.jumps, plan.jump_count);
+  buffer.take(plan.labels, layout.labels);
+  if (plan.options.windows) buffer.take(plan.windows, layout.labels);
+  if (layout.band) buffer.take(plan.band_starts, Offset(layout.utterances) * layout.frames);
   return plan;
 }
 
 inline Plan plan_of(const wrnnt_call& call) {
-  Arrays state(call.state);
-  return plan_in(call.problem, state);
+  Arrays buffer(call.buffer);
+  return plan_in(call.problem, buffer);
 }
 
 // In each block, arrays with larger elements come first, so all stay aligned.
 template <typename Real>
-Batch<Real> batch_in(const Plan& plan, Arrays& state, Arrays& forward, Arrays& backward) {
+Batch<Real> batch_in(const Plan& plan, Arrays& buffer, Arrays& forward, Arrays& backward) {
   Batch<Real> batch = {};
   static_cast<Plan&>(batch) = plan;
   const int goal = plan.options.goal, source = plan.scores.source;
   const bool jumps = plan.jump_count > 0, both_ways = sweep_directions(plan) == 2;
   const Offset slots = plan.slots, sums = Offset(count(plan).sums);
   // The jumps' gradient needs their weights. Others need only alpha and beta.
-  Arrays& weights = jumps && goal == WRNNT_GRADIENT ? state : forward;
+  Arrays& weights = jumps && goal == WRNNT_GRADIENT ? buffer : forward;
 
-  state.align();
-  if (goal == WRNNT_BEST_PATH ? !jumps : both_ways) state.take(batch.beta, slots);
+  buffer.align();
+  if (goal == WRNNT_BEST_PATH ? !jumps : both_ways) buffer.take(batch.beta, slots);
   weights.take(batch.arcs, slots);
   if (has_regions(plan) && source == WRNNT_ROWS) forward.take(batch.region_arcs, plan.cells);
   weights.take(batch.jump_weights, plan.jump_count * slots);
   if (jumps && (goal == WRNNT_BEST_PATH || both_ways)) weights.take(batch.beta_totals, slots);
-  if (goal != WRNNT_BEST_PATH || both_ways) state.take(batch.alpha, slots);
-  if (sums) state.take(batch.sums, sums);
+  if (goal != WRNNT_BEST_PATH || both_ways) buffer.take(batch.alpha, slots);
+  if (sums) buffer.take(batch.sums, sums);
   if (source == WRNNT_SUMS) {
     const Offset rows = plan.layout.utterances * input_rows(plan);
-    state.align();
-    state.take(batch.centred, rows * plan.scores.vocabulary);
+    buffer.align();
+    buffer.take(batch.centred, rows * plan.scores.vocabulary);
     backward.take(batch.sum_gradients, sums);
     backward.take(batch.arc_gradients, rows);
   }
@@ -136,11 +136,11 @@ inline Pass pass_of(int rule) {
 
 template <typename Real>
 Batch<Real> batch_of(const wrnnt_call& call, Pass pass) {
-  Arrays state(call.state);
-  Arrays forward(pass == Pass::kForward ? call.scratch : nullptr);
-  Arrays backward(pass == Pass::kBackward ? call.scratch : nullptr);
-  const Plan plan = plan_in(call.problem, state);
-  Batch<Real> batch = batch_in<Real>(plan, state, forward, backward);
+  Arrays buffer(call.buffer);
+  Arrays forward(pass == Pass::kForward ? call.workspace : nullptr);
+  Arrays backward(pass == Pass::kBackward ? call.workspace : nullptr);
+  const Plan plan = plan_in(call.problem, buffer);
+  Batch<Real> batch = batch_in<Real>(plan, buffer, forward, backward);
   batch.saw_logits = call.saw_logits;
   return batch;
 }

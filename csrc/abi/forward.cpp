@@ -51,14 +51,14 @@ int make_plan(Gpu gpu, const wrnnt_call& call, const wrnnt_indices& indices) {
   wrnnt_call on_host = {};
   on_host.problem = call.problem;
   on_host.device = {nullptr, nullptr, -1, 1};
-  on_host.state = call.host_plan;
+  on_host.buffer = call.host_plan;
   WRNNT_TRY(make_plan(Cpu{on_host.device}, on_host, indices));
-  Arrays state(call.state);
-  const Plan plan = plan_in(call.problem, state);
+  Arrays buffer(call.buffer);
+  const Plan plan = plan_in(call.problem, buffer);
   using Words = Packet<int>;
   WRNNT_TRY(
-      run(gpu, divide_up(state.bytes(), sizeof(Words)), 1,
-          CopyPlan{static_cast<const Words*>(call.device_plan), static_cast<Words*>(call.state)}));
+      run(gpu, divide_up(buffer.bytes(), sizeof(Words)), 1,
+          CopyPlan{static_cast<const Words*>(call.device_plan), static_cast<Words*>(call.buffer)}));
   return report_faults(gpu, plan, call.faults);
 }
 

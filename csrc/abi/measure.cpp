@@ -70,14 +70,14 @@ int wrnnt_measure(const wrnnt_problem* problem, wrnnt_sizes* sizes) {
   if (!has_meaning(*problem)) return WRNNT_BAD_PROBLEM;
   const Counts counts = count(outline(*problem));
   if (greater(counts.cells, greater(counts.slots, counts.sums)) > kMaxCount) return WRNNT_TOO_LARGE;
-  Arrays state(nullptr), forward(nullptr), backward(nullptr);
-  const Plan plan = plan_in(*problem, state);
-  const Offset plan_bytes = state.bytes();
+  Arrays buffer(nullptr), forward(nullptr), backward(nullptr);
+  const Plan plan = plan_in(*problem, buffer);
+  const Offset plan_bytes = buffer.bytes();
   if (problem->scores.dtype == WRNNT_FLOAT64) {
-    batch_in<double>(plan, state, forward, backward);
+    batch_in<double>(plan, buffer, forward, backward);
   } else {
-    batch_in<float>(plan, state, forward, backward);
+    batch_in<float>(plan, buffer, forward, backward);
   }
-  *sizes = {state.bytes(), plan_bytes, forward.bytes(), backward.bytes()};
+  *sizes = {buffer.bytes(), plan_bytes, forward.bytes(), backward.bytes()};
   return WRNNT_OK;
 }

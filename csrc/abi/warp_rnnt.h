@@ -115,10 +115,10 @@ typedef struct wrnnt_problem {
 // layout's utterances, frames, positions, cells and labels, and in the vocabulary. So a tracer can
 // find its formula from a few small problems.
 typedef struct wrnnt_sizes {
-  long long state;             // lasts through both passes, and may be moved
-  long long plan;              // the start of the state: checked copies of the indices
-  long long forward_scratch;   // lasts through the forward pass
-  long long backward_scratch;  // often 0
+  long long buffer;              // lasts through both passes, and may be moved
+  long long plan;                // the start of the buffer: checked copies of the indices
+  long long forward_workspace;   // lasts through the forward pass
+  long long backward_workspace;  // often 0
 } wrnnt_sizes;
 
 // ---- Where it is computed, and on what. ----
@@ -133,8 +133,8 @@ typedef struct wrnnt_device {
 typedef struct wrnnt_call {
   wrnnt_problem problem;
   wrnnt_device device;
-  void* state;    // 16-byte aligned
-  void* scratch;  // likewise: the forward or the backward one
+  void* buffer;     // 16-byte aligned
+  void* workspace;  // likewise: the forward or the backward one
   // The rest is for the forward pass, and each may be null. On a GPU they are in pinned memory.
   int* saw_logits;  // set to 1 if LOG_PROBS meets that error, which makes the utterance's cost NaN
   // GPU: whether each utterance's indices are bad. Each is written once, so a host may watch them.
@@ -367,7 +367,7 @@ WRNNT_API int wrnnt_copy_matrices(const wrnnt_call* call, const wrnnt_copy* firs
 WRNNT_API int wrnnt_joint_hidden(const wrnnt_call* call, const wrnnt_joint* joint,
                                  const wrnnt_hidden* hidden);
 // Writes that mask as (utterances, frames, positions, width) bools, for the columns from
-// `first_column` on, a multiple of 8. It needs no state, and of the joint only dropout and width.
+// `first_column` on, a multiple of 8. It needs no buffer, and of the joint only dropout and width.
 WRNNT_API int wrnnt_dropout_mask(const wrnnt_call* call, const wrnnt_joint* joint,
                                  const int* first_column, void* kept);
 // Takes the units' gradient in `units`, which it overwrites. The first tile fills the two arrays,
@@ -376,7 +376,7 @@ WRNNT_API int wrnnt_joint_scatter(const wrnnt_call* call, const wrnnt_joint* joi
                                   const wrnnt_hidden* hidden, void* encoder_gradient,
                                   void* predictor_gradient);
 
-// ---- Pruning. These need REGIONS with a band, and use no state or scratch. ----
+// ---- Pruning. These need REGIONS with a band, and use no buffer or workspace. ----
 
 // Fills (utterances, frames, band) `ranges` from occupancies that are Reals. It also writes the
 // first position of each frame's band to (utterances, frames) `starts`.
@@ -395,8 +395,8 @@ WRNNT_API int wrnnt_prune_gradient(const wrnnt_call* call, const int* starts, co
 // label, as (utterances, frames, positions, 2) Reals.
 WRNNT_API int wrnnt_cell_occupancies(const wrnnt_call* call, void* occupancies);
 
-// The others take logits a tile at a time, in a layout that is not COMPACT. They use no scratch,
-// and of the state only the plan, which wrnnt_forward makes from the indices alone.
+// The others take logits a tile at a time, in a layout that is not COMPACT. They use no workspace,
+// and of the buffer only the plan, which wrnnt_forward makes from the indices alone.
 
 // A cell's values are the log-probabilities of the blank, its label, the other tokens together, and
 // TDT's durations. It saves two Reals more than that.

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/parallel.h"
-#include "cpu/passes.h"
+#include "cpu/row_loops.h"
 #include "losses/rows.h"
 
 namespace wrnnt {
@@ -26,11 +26,11 @@ int for_each_run(Cpu cpu, const Plan& plan, const wrnnt_rows& rows, Visit visit)
 
 template <typename Stored, bool kHat, typename Real>
 int rows_to_arcs(Cpu cpu, const Batch<Real>& batch, const wrnnt_rows& rows) {
-  const RowPasses<Stored>& passes = best_passes();
+  const RowLoops<Stored>& loops = best_loops();
   const int blank = batch.scores.blank, columns = softmax_columns(batch, rows);
   const auto sum_row = [&](const Stored* row) {
-    if (!kHat) return from_logits(batch) ? passes.sum(row, columns) : RowSum<Real>{};
-    return joined(passes.sum(row, blank), passes.sum(row + blank + 1, columns - blank - 1));
+    if (!kHat) return from_logits(batch) ? loops.sum(row, columns) : RowSum<Real>{};
+    return joined(loops.sum(row, blank), loops.sum(row + blank + 1, columns - blank - 1));
   };
   return for_each_run(cpu, batch, rows, [&](const Cell* cells, int count, Offset offset) {
     const Stored* row = static_cast<const Stored*>(rows.scores) + offset;
@@ -53,7 +53,7 @@ int rows_to_arcs(Cpu cpu, const Batch<Real>& batch, const wrnnt_rows& rows) {
 template <typename Stored, typename Real>
 int rows_gradient(Cpu cpu, const Batch<Real>& batch, const wrnnt_rows& rows,
                   const wrnnt_incoming& incoming, Stored* gradient) {
-  const RowPasses<Stored>& passes = best_passes();
+  const RowLoops<Stored>& loops = best_loops();
   const int blank = batch.scores.blank, columns = rows.columns;
   about_to_fill(cpu, gradient, Offset(rows.count) * columns);
   return for_each_run(cpu, batch, rows, [&](const Cell* cells, int count, Offset offset) {
@@ -81,7 +81,7 @@ int rows_gradient(Cpu cpu, const Batch<Real>& batch, const wrnnt_rows& rows,
     for (int i = 0; i < count; ++i, out += columns) {
       const CellGradient<Real>& cell = numbers[i];
       if (cell.row.factor != 0) {
-        passes.gradient(row_at(i), out, columns, cell.row);
+        loops.gradient(row_at(i), out, columns, cell.row);
       } else if (0 * cell.row.incoming == 0) {
         __builtin_memset(out, 0, columns * sizeof(Stored));
       } else {

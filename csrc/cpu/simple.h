@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/parallel.h"
-#include "cpu/passes.h"
+#include "cpu/row_loops.h"
 #include "losses/simple_gradient.h"
 
 namespace wrnnt {
@@ -10,7 +10,7 @@ namespace wrnnt {
 template <typename Real>
 RowSum<Real> sum_faint_cell(const SimpleGrid<Real>& grid, int n, int frame, int position) {
   constexpr int kColumns = Tile<Real>::kColumns;
-  const RowPasses<Real>& passes = best_passes();
+  const RowLoops<Real>& loops = best_loops();
   const Real* am = grid.centred(n, false, frame);
   const Real* lm = grid.centred(n, true, position);
   RowSum<Real> sum = {-infinity<Real>(), 0};
@@ -18,7 +18,7 @@ RowSum<Real> sum_faint_cell(const SimpleGrid<Real>& grid, int n, int frame, int 
     const int columns = lesser(kColumns, grid.batch.scores.vocabulary - first);
     Real logits[kColumns];
     for (int i = 0; i < columns; ++i) logits[i] = am[first + i] + lm[first + i];
-    sum = joined(sum, passes.sum(logits, columns));
+    sum = joined(sum, loops.sum(logits, columns));
   }
   return sum;
 }
@@ -26,9 +26,9 @@ RowSum<Real> sum_faint_cell(const SimpleGrid<Real>& grid, int n, int frame, int 
 // exp of a tile's width of an input row. lm's is 0 in its cells' blank and label columns.
 template <typename Real>
 void load_row(const SimpleGrid<Real>& grid, int n, bool of_lm, int place, int first, Real* out) {
-  const ProductPasses<Real>& passes = best_passes();
+  const ProductLoops<Real>& loops = best_loops();
   const int columns = lesser(int(Tile<Real>::kColumns), grid.batch.scores.vocabulary - first);
-  passes.exponentiate(grid.centred(n, of_lm, place) + first, out, columns);
+  loops.exponentiate(grid.centred(n, of_lm, place) + first, out, columns);
   if (!of_lm) return;
   const int blank = grid.batch.scores.blank - first, label = grid.label_column(n, place) - first;
   if (within(blank, columns)) out[blank] = 0;
@@ -38,7 +38,7 @@ void load_row(const SimpleGrid<Real>& grid, int n, bool of_lm, int place, int fi
 // An item is a tile of frames by a tile of positions.
 template <typename Real>
 int sum_cells(Cpu cpu, const SimpleGrid<Real>& grid) {
-  const ProductPasses<Real>& passes = best_passes();
+  const ProductLoops<Real>& loops = best_loops();
   const wrnnt_layout& layout = grid.batch.layout;
   const int vocabulary = grid.batch.scores.vocabulary;
   const Offset frame_tiles = layout.frames / kTileRows + 1;
@@ -61,7 +61,7 @@ int sum_cells(Cpu cpu, const SimpleGrid<Real>& grid) {
         load_row(grid, n, true, first_position + u, first, lm.at[u]);
       }
       const int columns = lesser(int(Tile<Real>::kColumns), vocabulary - first);
-      passes.add_dot_products(am, frames, lm, positions, columns, sums);
+      loops.add_dot_products(am, frames, lm, positions, columns, sums);
     }
     for (int t = 0; t < frames; ++t) {
       for (int u = 0; u < positions; ++u) {
@@ -79,7 +79,7 @@ int sum_cells(Cpu cpu, const SimpleGrid<Real>& grid) {
 template <typename Real>
 bool weigh_other_rows(const SimpleGrid<Real>& grid, const InputRow* rows, int count, int first,
                       Tile<Real>& sums) {
-  const ProductPasses<Real>& passes = best_passes();
+  const ProductLoops<Real>& loops = best_loops();
   const int n = rows[0].utterance, of_lm = rows[0].of_lm, last = grid.extra_place(n, !of_lm);
   const int columns = lesser(int(Tile<Real>::kColumns), grid.batch.scores.vocabulary - first);
   bool wanted[kTileRows], faint = false;
@@ -98,7 +98,7 @@ bool weigh_other_rows(const SimpleGrid<Real>& grid, const InputRow* rows, int co
     }
     if (needed) load_row(grid, n, !of_lm, other, first, others.at[loaded++]);
     if (loaded < kTileRows && other < last) continue;
-    passes.add_weighted_rows(factors, others, loaded, sums, count, columns);
+    loops.add_weighted_rows(factors, others, loaded, sums, count, columns);
     loaded = 0;
   }
   return faint;
@@ -107,7 +107,7 @@ bool weigh_other_rows(const SimpleGrid<Real>& grid, const InputRow* rows, int co
 template <typename Real>
 void add_faint_cells(const SimpleGrid<Real>& grid, const InputRow& row, int first, int columns,
                      Real* sums) {
-  const RowPasses<Real>& passes = best_passes();
+  const RowLoops<Real>& loops = best_loops();
   const int n = row.utterance;
   const Real* own = grid.centred(n, row.of_lm, row.place) + first;
   for (int other = 0; other <= grid.extra_place(n, !row.of_lm); ++other) {
@@ -116,7 +116,7 @@ void add_faint_cells(const SimpleGrid<Real>& grid, const InputRow& row, int firs
     const Real* theirs = grid.centred(n, !row.of_lm, other) + first;
     Real terms[Tile<Real>::kColumns];
     for (int i = 0; i < columns; ++i) terms[i] = own[i] + theirs[i];
-    passes.gradient(terms, terms, columns, {cell.maximum, cell.factor, 1, largest<Real>()});
+    loops.gradient(terms, terms, columns, {cell.maximum, cell.factor, 1, largest<Real>()});
     const int label = grid.label_column(n, row.of_lm ? row.place : other) - first;
     if (within(label, columns)) terms[label] = 0;
     for (int i = 0; i < columns; ++i) sums[i] += terms[i];
@@ -126,7 +126,7 @@ void add_faint_cells(const SimpleGrid<Real>& grid, const InputRow& row, int firs
 // An item is a tile of one input's gradient.
 template <typename Real>
 int input_gradient(Cpu cpu, const SimpleGrid<Real>& grid, bool of_lm) {
-  const ProductPasses<Real>& passes = best_passes();
+  const ProductLoops<Real>& loops = best_loops();
   const int vocabulary = grid.batch.scores.vocabulary, all_rows = grid.padded_rows(of_lm) + 1;
   const Offset row_tiles = divide_up(all_rows, kTileRows);
   const Offset column_tiles = divide_up(vocabulary, Tile<Real>::kColumns);
@@ -146,7 +146,7 @@ int input_gradient(Cpu cpu, const SimpleGrid<Real>& grid, bool of_lm) {
     for (int i = 0; i < count; ++i) {
       if (grid.has_gradient(rows[i])) {
         Real own[Tile<Real>::kColumns];
-        passes.exponentiate(grid.centred(n, of_lm, rows[i].place) + first, own, columns);
+        loops.exponentiate(grid.centred(n, of_lm, rows[i].place) + first, own, columns);
         for (int k = 0; k < columns; ++k) sums.at[i][k] *= own[k];
         if (faint) add_faint_cells(grid, rows[i], first, columns, sums.at[i]);
       }

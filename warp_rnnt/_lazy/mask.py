@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from .._abi import pack_joint
+from .._calls import NativeCall
 from .._hidden import cell_place, draw_seed, drop, dropout_numbers
 from .._library import library_for
 from .._options import Options
-from .._passes import Pass
 from .._problem import PADDED, ROWS, Layout, Problem
 from .._tiling import rounded_up
 
@@ -54,7 +54,7 @@ class Mask:
         )
         problem = Problem(Options(), Layout(PADDED, *shape), ROWS, torch.float32, 0, False)
         first_column = ctypes.byref(ctypes.c_int(self.first_column))
-        Pass(library, problem).run("dropout_mask", joint, first_column, kept.data_ptr())
+        NativeCall(library, problem).run("dropout_mask", joint, first_column, kept.data_ptr())
         return kept[..., :width]
 
     def _kept_on_the_slow_path(self, cells: tuple[range, ...], width: int) -> Tensor:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .. import _objectives, _pruned, _scores
+from .. import _objectives, _region_losses, _scores
 from .._custom_ops import is_compiling
 from .._faults import find_fault
 from .._operation import Operation
@@ -128,9 +128,11 @@ def get_rnnt_logprobs_smoothed(
 ) -> Arcs:
     """The arcs' log-probabilities (px, py) that rnnt_loss_smoothed sums over."""
     scales = make_options(lm_only_scale=lm_only_scale, am_only_scale=am_only_scale)
-    _pruned.check_pair(lm, am)
+    _region_losses.check_pair(lm, am)
     indices = region_indices(symbols, boundary)
-    lattice = _Lattice(_pruned.SUMS_LOSS, (am, lm, None), indices, termination_symbol, rnnt_type)
+    lattice = _Lattice(
+        _region_losses.SUMS_LOSS, (am, lm, None), indices, termination_symbol, rnnt_type
+    )
     dtype = real_dtype(lm.dtype, am.dtype)
     device, home = am.device, float64_device(am.device)
     begin_symbol, begin_frame, end_symbol, end_frame = lattice.boundary.to(home).unbind(1)
@@ -145,7 +147,7 @@ def get_rnnt_logprobs_smoothed(
         no_am = am.new_zeros((len(am), 1, am.shape[2]))
         mixed = mixed + scales.lm_only_scale * _sum_log_probs(lm, no_am, lattice)
     if scales.am_only_scale != 0 and len(lm) > 0:
-        unigram = _pruned.log_unigram(lm).expand_as(lm)
+        unigram = _region_losses.log_unigram(lm).expand_as(lm)
         mixed = mixed + scales.am_only_scale * _sum_log_probs(unigram, am, lattice)
     return lattice.arcs(*mixed.to(dtype).to(device))
 
@@ -161,7 +163,9 @@ def get_rnnt_logprobs_joint(
     """The arcs' log-probabilities (px, py), from a joiner's (B, T, S+1, C) logits."""
     shape = check_axes("logits", logits, "(B, T, S+1, C)")
     indices = region_indices(symbols, boundary)
-    lattice = _Lattice(_pruned.REGION_ROWS, (logits,), indices, termination_symbol, rnnt_type)
+    lattice = _Lattice(
+        _region_losses.REGION_ROWS, (logits,), indices, termination_symbol, rnnt_type
+    )
     # As in fast_rnnt, cells outside the boundary have their log-probabilities too.
     lengths = [lattice.symbols.new_full(shape[:1], size) for size in (shape[1], shape[2] - 1)]
     cells = _objectives.cell_arcs(
@@ -196,7 +200,9 @@ def get_rnnt_logprobs_pruned(
     remedy = "Call get_rnnt_logprobs_joint, which needs no pruning to save memory."
     logits = _scores.built(logits, "get_rnnt_logprobs_pruned takes only a band of them", remedy)
     indices = region_indices(symbols, boundary, ranges)
-    lattice = _Lattice(_pruned.REGION_ROWS, (logits,), indices, termination_symbol, rnnt_type)
+    lattice = _Lattice(
+        _region_losses.REGION_ROWS, (logits,), indices, termination_symbol, rnnt_type
+    )
     positions, device = lattice.symbols.shape[1], logits.device
     starts = _band_starts(ranges.to(device), lattice.boundary, positions)
     ranges = starts + torch.arange(band, device=device)

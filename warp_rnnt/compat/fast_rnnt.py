@@ -23,7 +23,7 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
-from .. import _pruned, _pruning, _rows, _scores
+from .. import _pruning, _region_losses, _rows, _scores
 from .._engine import reduce_costs
 from .._options import Options, as_finite, as_integer, as_reduction, as_topology, make_options
 from .._problem import real_dtype
@@ -93,7 +93,9 @@ def _pruned_loss(
     ranges = as_indices("ranges", ranges)
     remedy = "Call rnnt_loss, which needs no pruning to save memory."
     logits = _scores.built(logits, "the pruned loss takes only a band of them", remedy)
-    return _returned(_pruned.rows_results(logits, symbols, ranges, boundary, options), reduction)
+    return _returned(
+        _region_losses.rows_results(logits, symbols, ranges, boundary, options), reduction
+    )
 
 
 def _fused_results(
@@ -101,7 +103,7 @@ def _fused_results(
 ) -> list[Tensor] | None:
     """Through the fused joint, whose utterances begin at the first cell, if the boundary's do."""
     indices = region_indices(symbols, boundary)
-    layout = _pruned.REGION_ROWS.describe((logits, None), indices, options, False).layout
+    layout = _region_losses.REGION_ROWS.describe((logits, None), indices, options, False).layout
     whole = torch.tensor([0, 0, layout.positions - 1, layout.frames], device="cpu")
     edges = whole.expand(layout.utterances, 4) if indices.boundary is None else indices.boundary
     if is_capturing(logits.device):
@@ -112,7 +114,7 @@ def _fused_results(
     if edges[:, :2].any() or (edges < 0).any() or (edges > whole).any() or (frames < least).any():
         # One column is enough for a bad boundary to raise its error.
         column, blanks = logits.new_zeros((*logits.shape[:3], 1)), torch.zeros_like(symbols)
-        _pruned.rows_results(column, blanks, None, boundary, options._replace(blank=0))
+        _region_losses.rows_results(column, blanks, None, boundary, options._replace(blank=0))
         return None
     options = options._replace(names="logits symbols boundary boundary termination_symbol")
     return _rows.results(logits, symbols, frames, labels, options)
@@ -137,7 +139,9 @@ def rnnt_loss(
             return _returned(results, reduction)
         cause = "the boundary does not begin at 0, or cannot be read during graph capture"
         logits = _scores.built(logits, cause, "Slice the logits, or call warp_rnnt.rnnt_loss.")
-    return _returned(_pruned.rows_results(logits, symbols, None, boundary, options), reduction)
+    return _returned(
+        _region_losses.rows_results(logits, symbols, None, boundary, options), reduction
+    )
 
 
 def rnnt_loss_simple(
@@ -179,7 +183,7 @@ def rnnt_loss_smoothed(
     """
     scales = {"lm_only_scale": lm_only_scale, "am_only_scale": am_only_scale}
     options = _options(termination_symbol, rnnt_type, delay_penalty, return_grad, **scales)
-    return _returned(_pruned.sums_results(lm, am, symbols, boundary, options), reduction)
+    return _returned(_region_losses.sums_results(lm, am, symbols, boundary, options), reduction)
 
 
 def get_rnnt_prune_ranges(
@@ -240,7 +244,7 @@ def mutual_information_recursion(
     Returns:
         (B,) log-weights, -inf where there is no path. A boundary may span no frames.
     """
-    return _returned(_pruned.arcs_results(px, py, boundary, bool(return_grad)), None)
+    return _returned(_region_losses.arcs_results(px, py, boundary, bool(return_grad)), None)
 
 
 def _stacked(name: str, parts: Sequence[Tensor]) -> Tensor:

@@ -5,7 +5,7 @@ import torch
 from harness import needs_torch, on
 from reference import assert_same_bits
 
-from warp_rnnt import _pruned, _pruning
+from warp_rnnt import _pruning, _region_losses
 from warp_rnnt.compat import fast_rnnt
 
 from . import calls
@@ -102,8 +102,8 @@ def test_bad_ranges(device, name):
 
 @pytest.fixture
 def unchecked(monkeypatch):
-    run = _pruned.run
-    monkeypatch.setattr(_pruned, "run", lambda *x: run(*x[:3], x[3]._replace(check=False)))
+    run = _region_losses.run
+    monkeypatch.setattr(_region_losses, "run", lambda *x: run(*x[:3], x[3]._replace(check=False)))
     monkeypatch.setattr(_pruning, "is_capturing", lambda _: True)
 
 

@@ -40,7 +40,7 @@ def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-class Pass:
+class NativeCall:
     """A wrnnt_call, which each of the library's functions takes first."""
 
     cancel: ctypes.c_int | None = None
@@ -71,21 +71,21 @@ class Pass:
             raise BadIndices if status == _abi.BAD_INDICES else self.library.failure(name, status)
 
 
-class Forward(Pass):
+class ForwardCall(NativeCall):
     """`finish` is the whole pass. Scores that come in tiles go through `add` first."""
 
     mailbox = None
 
     def __init__(
-        self, library: Library, problem: Problem, indices: Indices, state: Tensor | None = None
+        self, library: Library, problem: Problem, indices: Indices, buffer: Tensor | None = None
     ) -> None:
         options, device = problem.options, library.device
         capturing = library.on_gpu and stream_is_capturing()
-        state_bytes, plan_bytes, scratch_bytes, _ = self.measure(library, problem)
-        if state is None:
-            state = torch.empty(state_bytes, dtype=torch.uint8, device=device)
-        self.state = state
-        self.scratch = scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=device)
+        buffer_bytes, plan_bytes, workspace_bytes, _ = self.measure(library, problem)
+        if buffer is None:
+            buffer = torch.empty(buffer_bytes, dtype=torch.uint8, device=device)
+        self.buffer = buffer
+        self.workspace = workspace = torch.empty(workspace_bytes, dtype=torch.uint8, device=device)
 
         if options.blank == GATHERED:  # the labels' values mean nothing
             indices = indices._replace(labels=None)
@@ -118,9 +118,9 @@ class Forward(Pass):
             if on_host:
                 host_plan, device_plan = mailbox.address + plan_at, faults + plan_at
         # Under a fake mode there is no memory, which `readable` refuses.
-        own = state.data_ptr() or readable(state).data_ptr()
-        memory = own, scratch.data_ptr(), saw_logits, faults, host_plan, device_plan
-        Pass.__init__(self, library, problem, memory)
+        own = buffer.data_ptr() or readable(buffer).data_ptr()
+        memory = own, workspace.data_ptr(), saw_logits, faults, host_plan, device_plan
+        NativeCall.__init__(self, library, problem, memory)
 
     @staticmethod
     def measure(library: Library, problem: Problem) -> list[int]:
@@ -171,33 +171,35 @@ class Forward(Pass):
             raise library.logits_error(self.saw_logits)
 
 
-class PlanOnly(Forward):
+class PlanOnlyCall(ForwardCall):
     """A forward pass that sweeps nothing, so that its state is only the plan."""
 
     @staticmethod
     def measure(library: Library, problem: Problem) -> list[int]:
-        plan_bytes = Forward.measure(library, problem)[1]
+        plan_bytes = ForwardCall.measure(library, problem)[1]
         return [plan_bytes + 16, plan_bytes, 0, 0]  # A GPU fetches the plan in 16-byte words.
 
 
-def plan_call(library: Library, problem: Problem, plan: Tensor) -> Pass:
+def plan_call(library: Library, problem: Problem, plan: Tensor) -> NativeCall:
     """A later call on the state of a PlanOnly."""
-    return Pass(library, problem, (plan.data_ptr(), 0, 0, 0, 0, 0))
+    return NativeCall(library, problem, (plan.data_ptr(), 0, 0, 0, 0, 0))
 
 
-class Backward(Pass):
+class BackwardCall(NativeCall):
     """`incoming` is the gradient of the costs."""
 
-    def __init__(self, library: Library, problem: Problem, state: Tensor, incoming: Tensor) -> None:
+    def __init__(
+        self, library: Library, problem: Problem, buffer: Tensor, incoming: Tensor
+    ) -> None:
         flag = library.saw_logits
         if flag is not None and flag.value and not (library.on_gpu and stream_is_capturing()):
             raise library.logits_error(flag)
-        scratch = 0
+        workspace = 0
         if problem.source == SUMS:
-            self.scratch = state.new_empty(library.measure(_abi.pack_problem(problem))[3])
-            scratch = self.scratch.data_ptr()
-        self.state, self.incoming = state, incoming
-        Pass.__init__(self, library, problem, (state.data_ptr(), scratch, 0, 0, 0, 0))
+            self.workspace = buffer.new_empty(library.measure(_abi.pack_problem(problem))[3])
+            workspace = self.workspace.data_ptr()
+        self.buffer, self.incoming = buffer, incoming
+        NativeCall.__init__(self, library, problem, (buffer.data_ptr(), workspace, 0, 0, 0, 0))
 
     def write(self, scores: bytes | None, first: int, second: int = 0, unigram: int = 0) -> None:
         """Fills the gradients at these addresses."""
@@ -208,7 +210,9 @@ class Backward(Pass):
         self.run("backward", scores, gradients)
 
 
-def traced_state(problem: Problem, device: torch.device, kind: type[Forward] = Forward) -> Tensor:
+def traced_buffer(
+    problem: Problem, device: torch.device, kind: type[ForwardCall] = ForwardCall
+) -> Tensor:
     """Room for the library's state, for a problem whose sizes may be torch.compile's symbols.
 
     The library promises that the size is linear in each of a problem's sizes while the others are

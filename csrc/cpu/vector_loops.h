@@ -1,7 +1,7 @@
-// The bodies of cpu/passes.h, for the instruction set that this file is compiled for.
+// The bodies of cpu/row_loops.h, for the instruction set that this file is compiled for.
 #pragma once
 
-#include "cpu/passes.h"
+#include "cpu/row_loops.h"
 #include "cpu/vector.h"
 
 namespace wrnnt {
@@ -29,7 +29,7 @@ WRNNT_INLINE RealOf<Stored> row_maximum(const Stored* row, int whole, VectorOf<S
   return maximum;
 }
 
-// Two passes, the second from cache.
+// Two loops, the second from cache.
 template <typename Stored>
 RowSum<RealOf<Stored>> sum_row(const Stored* row, int columns) {
   using Real = RealOf<Stored>;
@@ -214,16 +214,15 @@ void add_weighted_rows(const Real (*factors)[kTileRows], const Tile<Real>& rows,
 }
 
 template <typename Stored>
-constexpr RowPasses<Stored> kRowPasses = {sum_row<Stored>, row_gradient<Stored>,
-                                          compare_rows<Stored>, subtract_rows<Stored>};
+constexpr RowLoops<Stored> kRowLoops = {sum_row<Stored>, row_gradient<Stored>, compare_rows<Stored>,
+                                        subtract_rows<Stored>};
 
 template <typename Real>
-constexpr ProductPasses<Real> kProductPasses = {exponentiate<Real>, add_dot_products<Real>,
-                                                add_weighted_rows<Real>};
+constexpr ProductLoops<Real> kProductLoops = {exponentiate<Real>, add_dot_products<Real>,
+                                              add_weighted_rows<Real>};
 
-constexpr AllPasses kAllPasses = {kRowPasses<Half>,      kRowPasses<BFloat>,
-                                  kRowPasses<float>,     kRowPasses<double>,
-                                  kProductPasses<float>, kProductPasses<double>};
+constexpr AllLoops kAllLoops = {kRowLoops<Half>,   kRowLoops<BFloat>,    kRowLoops<float>,
+                                kRowLoops<double>, kProductLoops<float>, kProductLoops<double>};
 
 }  // namespace
 }  // namespace wrnnt

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ._abi import DTYPES, pack_arcs, pack_sums
+from ._calls import BackwardCall, ForwardCall, address
 from ._engine import run
 from ._library import Library
 from ._operation import Operation
 from ._options import Options
-from ._passes import Backward, Forward, address
 from ._problem import (
     ARCS,
     ROWS,
@@ -76,18 +76,18 @@ class Sums(Operation):
         )
 
     def forward(
-        self, library: Library, problem: Problem, inputs: Inputs, indices: Indices, state: Inputs
+        self, library: Library, problem: Problem, inputs: Inputs, indices: Indices, buffers: Inputs
     ) -> tuple[list[Tensor], list[Tensor]]:
         inputs = [x if x is None else dense(x) for x in inputs]
-        forward = Forward(library, problem, indices, *state)
-        return forward.finish(_pack_sums(problem.options, *inputs)), [forward.state]
+        forward = ForwardCall(library, problem, indices, *buffers)
+        return forward.finish(_pack_sums(problem.options, *inputs)), [forward.buffer]
 
     def backward(
         self,
         library: Library,
         problem: Problem,
         inputs: Inputs,
-        state: Inputs,
+        buffers: Inputs,
         incoming: Tensor,
         needed: Sequence[bool],
     ) -> Sequence[Tensor | None]:
@@ -95,7 +95,9 @@ class Sums(Operation):
         unigram = None if inputs[2] is None else incoming.new_empty(am.shape[::2])
         # The scores are not read again, so their gradients can describe them.
         sums = _pack_sums(problem.options, am, lm, unigram)
-        Backward(library, problem, state[0], incoming).write(sums, *map(address, (am, lm, unigram)))
+        BackwardCall(library, problem, buffers[0], incoming).write(
+            sums, *map(address, (am, lm, unigram))
+        )
         return am, lm, None if unigram is None else unigram.sum(0)
 
 
@@ -115,25 +117,27 @@ class Arcs(Operation):
         return Problem(options, layout, ARCS, inputs[0].dtype, 2, for_gradient)
 
     def forward(
-        self, library: Library, problem: Problem, inputs: Inputs, indices: Indices, state: Inputs
+        self, library: Library, problem: Problem, inputs: Inputs, indices: Indices, buffers: Inputs
     ) -> tuple[list[Tensor], list[Tensor]]:
         px, py = map(dense, inputs)
-        forward = Forward(library, problem, indices, *state)
+        forward = ForwardCall(library, problem, indices, *buffers)
         results = forward.finish(pack_arcs(px.data_ptr(), py.data_ptr()))
         results[0].neg_()
-        return results, [forward.state]
+        return results, [forward.buffer]
 
     def backward(
         self,
         library: Library,
         problem: Problem,
         inputs: Inputs,
-        state: Inputs,
+        buffers: Inputs,
         incoming: Tensor,
         needed: Sequence[bool],
     ) -> Sequence[Tensor | None]:
         px, py = (incoming.new_empty(arcs.shape, dtype=arcs.dtype) for arcs in inputs)
-        Backward(library, problem, state[0], incoming).write(None, px.data_ptr(), py.data_ptr())
+        BackwardCall(library, problem, buffers[0], incoming).write(
+            None, px.data_ptr(), py.data_ptr()
+        )
         return px, py
 
 

@@ -1,5 +1,5 @@
 // The passes over whole rows. They are the CPU back end's only vector code, and are compiled once
-// for each instruction set from cpu/vector_passes.h.
+// for each instruction set from cpu/vector_loops.h.
 #pragma once
 
 #include "numeric/divergence.h"
@@ -15,7 +15,7 @@ WRNNT_INLINE void prefetch(const Stored* from, Offset distance) {
 }
 
 template <typename Stored>
-struct RowPasses {
+struct RowLoops {
   using Real = RealOf<Stored>;
   RowSum<Real> (*sum)(const Stored* row, int columns);
   // `gradient` may be `row` itself.
@@ -37,7 +37,7 @@ struct alignas(32) Tile {
 
 // For the simple loss's matrix products.
 template <typename Real>
-struct ProductPasses {
+struct ProductLoops {
   // Pads `out` with zeros to a whole number of vectors, as the other two need.
   void (*exponentiate)(const Real* row, Real* out, int columns);
   // sums[i][j] += a[i] . b[j]
@@ -48,17 +48,17 @@ struct ProductPasses {
                             Tile<Real>& sums, int sum_rows, int columns);
 };
 
-struct AllPasses : RowPasses<Half>,
-                   RowPasses<BFloat>,
-                   RowPasses<float>,
-                   RowPasses<double>,
-                   ProductPasses<float>,
-                   ProductPasses<double> {};
+struct AllLoops : RowLoops<Half>,
+                  RowLoops<BFloat>,
+                  RowLoops<float>,
+                  RowLoops<double>,
+                  ProductLoops<float>,
+                  ProductLoops<double> {};
 
-extern const AllPasses kBaselinePasses;
-extern const AllPasses kAvx2Passes;
+extern const AllLoops kBaselineLoops;
+extern const AllLoops kAvx2Loops;
 
 // The best that this processor can run.
-const AllPasses& best_passes();
+const AllLoops& best_loops();
 
 }  // namespace wrnnt

@@ -1,7 +1,6 @@
 """NeMo's own training step, patched and fused, on tiny models. `nox -s nemo` runs this."""
 
 import copy
-import functools
 import io
 import json
 import re
@@ -443,12 +442,22 @@ def test_a_joint_that_stops_fusing_returns_to_sub_batches(change):
             assert_same(found, joint_step(stock)[2], TOLERANCE)
 
 
-def test_a_checkpoint_around_the_joint_repeats_its_batches():
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_checkpoint_around_the_joint_repeats_each_batchs_mask(use_reentrant):
     options = {"fuse_loss_wer": True, "jointnet": {"dropout": 0.5}}
     plain, model = (warp_rnnt.fuse(build(**options)) for _ in range(2))
-    model.joint.forward = functools.partial(checkpoint, model.joint.forward, use_reentrant=False)
-    for _ in range(2):
-        assert_trains_fused(model, loss_of, step(plain, loss_of))
+    forward = model.joint.forward
+
+    def checkpointed(**keywords):
+        def call(*values):
+            return forward(**dict(zip(keywords, values)))
+
+        return checkpoint(call, *keywords.values(), use_reentrant=use_reentrant)
+
+    model.joint.forward = checkpointed
+    # A first batch is split, and here two equal ones await one backward pass.
+    found = step(model, lambda model: (loss_of(model) + loss_of(model)) / 2)
+    assert_same(found, step(plain, loss_of), TOLERANCE)
 
 
 def test_tdt_logits_are_refused_without_durations():

@@ -8,21 +8,15 @@ from __future__ import annotations
 
 import functools
 import weakref
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from .._lazy.causes import WouldBuild, is_in_backward, watching
+from .._lazy.saving import has_saving_hooks
 
-
-@dataclass
-class _History:
-    fuses: bool = False  # whether the joint's last batch built no logits
-    was_whole: bool = False  # whether that batch was taken whole
-
-
-_histories: weakref.WeakKeyDictionary[Any, _History] = weakref.WeakKeyDictionary()
+# The joints whose last batch built no logits.
+_fusing: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def take_whole_batches(fused: Any) -> None:
@@ -42,20 +36,28 @@ def take_whole_batches(fused: Any) -> None:
     fused.forward = forward
 
 
+def _may_be_checkpointed(joint: Any) -> bool:
+    """A reentrant checkpoint first runs without gradients, and the other kind has hooks."""
+    is_reentrant = joint.training and not torch.is_grad_enabled()
+    return is_reentrant or is_in_backward() or has_saving_hooks()
+
+
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _loss_and_error_rate(joint: Any, stock: Any, keywords: dict[str, Any]) -> Any:
-    history = _histories.setdefault(joint, _History())
-    if is_in_backward():  # a checkpoint must repeat its forward pass, dropout included
-        return _call(joint, stock, keywords, history.was_whole)
+    # Both runs of a checkpoint must split the batch alike, or dropout would draw other masks.
+    if _may_be_checkpointed(joint):
+        return stock(**keywords)
+    is_whole = joint in _fusing
+    _fusing.discard(joint)
     try:
-        with watching(refuse=history.fuses) as watch:
-            results = _call(joint, stock, keywords, history.fuses)
+        with watching(refuse=is_whole) as watch:
+            results = _call(joint, stock, keywords, is_whole)
     except WouldBuild:
-        if not history.fuses:  # it is meant for a caller
+        if not is_whole:  # it is meant for a caller
             raise
-        history.fuses = False  # the joint has changed since its last batch
-        return _loss_and_error_rate(joint, stock, keywords)
-    history.was_whole, history.fuses = history.fuses, watch.fused > 0 and not watch.built
+        return _loss_and_error_rate(joint, stock, keywords)  # the joint has changed
+    if watch.fused > 0 and not watch.built:
+        _fusing.add(joint)
     return results
 
 

@@ -18,6 +18,15 @@ def packing_hook() -> Any:
     return hooks and hooks[0]
 
 
+def has_saving_hooks() -> bool:
+    """Every torch tells this much, since it refuses to disable hooks that are active."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
+
+
 def saving_hooks() -> str:
     """Whose they are: none, checkpoint, other or unknown."""
     hook = packing_hook()

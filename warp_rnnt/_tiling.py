@@ -66,7 +66,8 @@ def _jumps(options: Options) -> int:
 
 def may_bound(options: Options, vocabulary: int) -> bool:
     """Whether bounds are allowed, and a row takes several times as long as its bounds."""
-    return options.skip_negligible and vocabulary >= _COLUMNS_PER_BOUND * (4 + _jumps(options))
+    least = _COLUMNS_PER_BOUND * (4 + _jumps(options))
+    return options.skip_negligible and bool(vocabulary >= least)  # torch.compile's may be a symbol
 
 
 def round_costs(weight: Tensor, dtype: torch.dtype, options: Options) -> tuple[float, float]:

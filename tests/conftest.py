@@ -110,6 +110,7 @@ def substitute_backend(pytestconfig):
     """What the options put on the cpu route, or None."""
     import torch
     from emulator import stand_in
+    from emulator.library import EmulatedLibrary
 
     from warp_rnnt._library import Library
 
@@ -119,7 +120,7 @@ def substitute_backend(pytestconfig):
         if pytestconfig.getoption(option):
             library = library or _installed_library(torch.device("cpu"))
             driver = stand_in.attach(library, kind, pytestconfig.getoption(option))
-            yield Library(library, torch.device("cpu"), gpu=0)
+            yield EmulatedLibrary(library, gpu_index=0)
             pytestconfig.stash[UNUSED_KERNELS] = stand_in.unused_kernels(driver)
             assert driver.emulator_launches() > 0, "no test reached the emulator"
             return

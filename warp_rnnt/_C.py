@@ -32,13 +32,13 @@ def _options(blank: int, fastemit_lambda: float, compact: bool) -> Options:
 
 
 def _costs_and_gradient(
-    xs: Tensor, indices: Indices, options: Options, both: bool
+    xs: Tensor, indices: Indices, options: Options, with_gradient: bool
 ) -> tuple[Tensor, Tensor]:
-    """The costs, and with `both` their gradient. Autograd is left out, so inference mode works."""
-    problem = ROWS_LOSS.describe((xs, None), indices, options, both)
+    """The costs, and their gradient if asked. It uses no autograd, so inference mode works."""
+    problem = ROWS_LOSS.describe((xs, None), indices, options, with_gradient)
     implementation, library = ROWS_LOSS.implementation_on(xs.device)
     (costs,), buffers = checked_forward(implementation, library, problem, (xs, None), indices)
-    if not both:
+    if not with_gradient:
         return costs, xs.new_empty((0, 2))
     incoming = torch.ones_like(costs)
     gradient = implementation.backward(
@@ -91,7 +91,7 @@ def rnnt_loss_compact(
         options = _options(blank, fastemit_lambda, compact=True)
         check_floats("xs", xs)
         xs, indices = readable(xs), length_indices(ys, xn, yn, None, options)
-        # This vouches for the lengths and labels that are used as indices below.
+        # Check the lengths and labels now, because they are used as indices below.
         fault = find_fault(ROWS_LOSS.describe((xs, None), indices, options, False), indices)
         if fault:
             raise ValueError(fault)
@@ -137,9 +137,9 @@ def rnnt_loss_compact_backward(
     with torch.no_grad():
         gradient = grad_xs.new_zeros((len(loc), width))
         if len(loc):
-            wide = real_dtype(grad_xs.dtype)
-            scales = grad_costs.to(device, wide).repeat_interleave(cells)
-            blanks, labels = (grad_xs.to(wide) * scales[:, None]).unbind(1)
+            real = real_dtype(grad_xs.dtype)
+            scales = grad_costs.to(device, real).repeat_interleave(cells)
+            blanks, labels = (grad_xs.to(real) * scales[:, None]).unbind(1)
             gradient[torch.arange(len(loc), device=device), loc] = labels.to(gradient.dtype)
             gradient[:, blank] = torch.where(loc == blank, blanks + labels, blanks)
         return gradient

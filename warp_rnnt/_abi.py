@@ -1,4 +1,4 @@
-"""The structs of csrc/abi/warp_rnnt.h as bytes. A test holds them to the header.
+"""The structs of csrc/abi/warp_rnnt.h as bytes. A test checks them against the header.
 
 `struct` fills one several times faster than ctypes does. It takes 0 for a null pointer.
 """
@@ -50,7 +50,7 @@ FIELDS: dict[str, list[tuple[str, str]]] = {}
 
 
 def _packer(name: str, *runs: str) -> Callable[..., bytes]:
-    """Each run is a code, and then the fields that have it."""
+    """Each of `runs` is a `struct` format code, and then the names of the fields that have it."""
     FIELDS[name] = [(field, run.split()[0]) for run in runs for field in run.split()[1:]]
     return struct.Struct("".join(code for _, code in FIELDS[name]) + "0P").pack  # 0P pads the end
 
@@ -74,7 +74,7 @@ def pack_problem(problem: Problem) -> bytes:
         normalization = HAT if options.hat else LOG_SOFTMAX
     else:
         normalization = LOG_PROBS if options.from_logits is None else LOG_WEIGHTS
-    wants_beta = problem.for_gradient or options.occupancies or options.cell_occupancies
+    wants_beta = problem.for_gradient or options.px_py_occupancies or options.cell_occupancies
     goal = GRADIENT if wants_beta else COSTS
     if options.durations is not None:
         topology = _jumps(TDT, dict(enumerate(options.durations)))
@@ -100,7 +100,7 @@ def pack_problem(problem: Problem) -> bytes:
 
 
 def _jumps(kind: int, durations: dict[int, int]) -> tuple[int, int, bytes, bytes]:
-    """From each column's duration."""
+    """The fields of a wrnnt_topology, from each column's duration."""
     columns = sorted(sorted(durations), key=durations.__getitem__)
     pack = struct.Struct(f"{len(columns)}i").pack
     return kind, len(columns), pack(*sorted(durations.values())), pack(*columns)

@@ -1,6 +1,6 @@
 """The one pair of custom ops, through which torch.compile, export and fake tensors see every loss.
 
-The forward op returns an operation's results, and then its state.
+The forward op returns an operation's results, and then its saved buffers.
 """
 
 from __future__ import annotations
@@ -27,8 +27,9 @@ from ._tensors import ORDINARY, aligned, readable, refuse_distributed
 
 _AVAILABLE = hasattr(getattr(torch, "library", None), "custom_op")
 _UNTRACED = ORDINARY | {type(None)}
-_MOST_INPUTS = 10
-_OWN = len(Indices._fields) + 1  # the forward op's first arguments: the indices and `for_gradient`
+_MAX_INPUTS = 10
+# How many arguments of the forward op come before the shared ones: the indices and `for_gradient`.
+_LEADING = len(Indices._fields) + 1
 _SCHEMA_TYPES: dict[Any, str] = {
     **{kind: kind.__name__ for kind in (int, float, bool, str)},
     **{Optional[kind]: f"{kind.__name__}?" for kind in (int, bool, str)},
@@ -38,10 +39,10 @@ _SCHEMA_TYPES: dict[Any, str] = {
 # What both ops take after their own arguments.
 _SHARED = ", ".join(
     [
-        *(f"Tensor? input{i}" for i in range(_MOST_INPUTS)),
+        *(f"Tensor? input{i}" for i in range(_MAX_INPUTS)),
         "Tensor? numbers",  # if given, the values of all the float options
         "str operation",
-        "bool native",  # or else the slow path, whose state differs
+        "bool native",  # or else the slow path, whose buffers differ
         *(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in Options.__annotations__.items()),
     ]
 )
@@ -64,7 +65,7 @@ def constant_result(function: _Function) -> _Function:
 
 
 def are_needed(inputs: Inputs, indices: Indices) -> bool:
-    """Whether torch is tracing, or there may be no memory to read."""
+    """Whether a call must use the ops: torch is tracing, or the tensors may have no memory."""
     return _AVAILABLE and bool(
         is_compiling()
         or not _UNTRACED.issuperset(map(type, (*inputs, *indices)))
@@ -100,7 +101,9 @@ def _varying_numbers(options: Options) -> Tensor | None:
 
 
 def _result_count(options: Options) -> int:
-    return 4 if options.best_path else 3 if options.occupancies else 1 + options.cell_occupancies
+    return (
+        4 if options.best_path else 3 if options.px_py_occupancies else 1 + options.cell_occupancies
+    )
 
 
 def run(
@@ -108,7 +111,7 @@ def run(
 ) -> list[Tensor]:
     device, numbers = inputs[0].device, None
     native = _runs_natively(device)
-    # A replayed CUDA graph runs no Python, so it could neither raise an error nor read the host.
+    # A replayed CUDA graph runs no Python, so it could neither raise an error nor read CPU tensors.
     capturable = native and not options.check
     capturable = capturable and all([x is None or x.device == device for x in indices])  # noqa: C419
     if is_compiling():
@@ -118,7 +121,7 @@ def run(
     values = [list(x) if isinstance(x, tuple) else x for x in options]
     if numbers is not None:
         values = [0.0 if isinstance(x, float) else x for x in values]
-    absent = [None] * (_MOST_INPUTS - len(inputs))
+    absent = [None] * (_MAX_INPUTS - len(inputs))
     outputs = (_forward_op if capturable and numbers is None else _uncaptured_op)(
         *indices, for_gradient, *inputs, *absent, numbers, operation.name, native, *values
     )
@@ -126,8 +129,8 @@ def run(
 
 
 def _decode(shared: Sequence[Any], real: bool) -> tuple[Operation, Implementation, Inputs, Options]:
-    """`real` says whether tensors have values."""
-    numbers, name, native, *values = shared[_MOST_INPUTS:]
+    """Unpacks the arguments in `_SHARED`. `real` is False if the tensors are fake."""
+    numbers, name, native, *values = shared[_MAX_INPUTS:]
     values = [tuple(x) if isinstance(x, list) else x for x in values]
     if real and numbers is not None:
         given = iter(numbers.tolist())
@@ -150,18 +153,18 @@ def _library(operation: Operation, implementation: Implementation, device: torch
 def _describe(
     arguments: Sequence[Any], real: bool
 ) -> tuple[Operation, Implementation, Inputs, Problem]:
-    *indices, for_gradient = arguments[:_OWN]
-    operation, implementation, inputs, options = _decode(arguments[_OWN:], real)
+    *indices, for_gradient = arguments[:_LEADING]
+    operation, implementation, inputs, options = _decode(arguments[_LEADING:], real)
     problem = operation.describe(inputs, Indices(*indices), options, for_gradient)
     return operation, implementation, inputs, problem
 
 
 def _forward(*arguments: Any) -> list[Tensor]:
     operation, implementation, inputs, problem = _describe(arguments, real=True)
-    indices, device = Indices(*arguments[: _OWN - 1]), inputs[0].device
+    indices, device = Indices(*arguments[: _LEADING - 1]), inputs[0].device
     check_size("cells", problem.layout.cells)
-    # An op's shapes cannot depend on values, so the state has room for any count of cells. It is
-    # zeroed, so that the gaps that padding leaves do not vary from call to call.
+    # An op's shapes cannot depend on values, so the buffers have room for the padded batch. They
+    # are zeroed, so that the op's outputs are the same in each call even where nothing writes.
     buffers = [tensor.zero_() for tensor in implementation.new_buffers(problem, device)]
     counted, library = (
         operation.counted(problem, indices, device),
@@ -199,7 +202,7 @@ def _backward(
         x.to(y.dtype) for x, y, wanted in zip(gradients, inputs, needed) if wanted and x is not None
     ]
     # TDT's two gradients may be views of one tensor, which an op's results must not be. Below
-    # autograd a view has no `_base`, so it is told by the size of its storage.
+    # autograd a view has no `_base`, so we recognise one by the size of its storage.
     return [
         x
         if 0 < x.nbytes == x.untyped_storage().nbytes()
@@ -214,31 +217,31 @@ def _fake_backward(_: Tensor, __: list[Tensor], needed: list[bool], *rest: Any) 
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
-    arguments = (*inputs[: _OWN - 1], True, *inputs[_OWN:])
-    if not inputs[_OWN - 1]:
-        # The graph was traced without a gradient, so this pass has kept too little for one.
+    arguments = (*inputs[: _LEADING - 1], True, *inputs[_LEADING:])
+    if not inputs[_LEADING - 1]:
+        # The graph was traced without a gradient, so the op saved too little. Run it again.
         with torch.no_grad():
             output = _uncaptured_op(*arguments)
-    problem, end = _describe(arguments, real=False)[3], _OWN + _MOST_INPUTS + 1
+    problem, end = _describe(arguments, real=False)[3], _LEADING + _MAX_INPUTS + 1
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*inputs[_OWN:end], *output[_result_count(problem.options) :])
+    ctx.save_for_backward(*inputs[_LEADING:end], *output[_result_count(problem.options) :])
     # The indices may change before the backward pass, so only their sizes are kept.
     ctx.problem = list(problem.layout), *[getattr(problem, name) for name in _PROBLEM_FIELDS]
     ctx.values = inputs[end:]
 
 
 def _differentiate(backward: Any, ctx: Any, incoming: Tensor | None) -> tuple[Any, ...]:
-    needed = [bool(x) for x in ctx.needs_input_grad[_OWN : _OWN + _MOST_INPUTS]]
-    gradients: list[Tensor | None] = [None] * _MOST_INPUTS
+    needed = [bool(x) for x in ctx.needs_input_grad[_LEADING : _LEADING + _MAX_INPUTS]]
+    gradients: list[Tensor | None] = [None] * _MAX_INPUTS
     if incoming is not None:
         refuse_distributed("The incoming gradient", incoming)
-        saved, count = ctx.saved_tensors, _MOST_INPUTS + 1
+        saved, count = ctx.saved_tensors, _MAX_INPUTS + 1
         own = (incoming, list(saved[count:]), needed, *ctx.problem)
         found = iter(backward(*own, *saved[:count], *ctx.values))
         gradients = [next(found) if wanted else None for wanted in needed]
     # torch takes an empty list for a list of tensors, whose gradient is then a list too.
     rest: list[Any] = [[] if isinstance(x, list) and not x else None for x in ctx.values]
-    return (*[None] * _OWN, *gradients, None, *rest)
+    return (*[None] * _LEADING, *gradients, None, *rest)
 
 
 def _register(suffix: str, capturable: bool) -> Any:

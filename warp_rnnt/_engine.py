@@ -17,8 +17,8 @@ from ._problem import Indices, Inputs
 from ._tensors import aligned, readable
 
 
-class _Final(torch.autograd.Function):
-    """Makes differentiating a gradient by its sources an error.
+class _NoSecondDerivative(torch.autograd.Function):
+    """Passes a gradient through, and raises an error if that is differentiated again.
 
     torch's once_differentiable gives silent zeros when the incoming gradient is a constant.
     """
@@ -32,15 +32,16 @@ class _Final(torch.autograd.Function):
         refuse_second_derivative()
 
 
-def _forms(tensors: Sequence[Any]) -> list[Any]:
+def _metadata(tensors: Sequence[Any]) -> list[Any]:
+    """Enough about each tensor to notice that a saved-tensor hook has replaced it."""
     return [None if x is None else (x.data_ptr(), x.dtype, x.device, x.numel()) for x in tensors]
 
 
-def _restored(tensor: Any, form: Any) -> Any:
+def _restored(tensor: Any, metadata: Any) -> Any:
     """Undoes what a saved-tensor hook has done to a tensor's device, dtype and strides."""
     if tensor is None:
         return None
-    _, dtype, device, size = form
+    _, dtype, device, size = metadata
     if tensor.numel() != size:
         raise RuntimeError(
             f"The loss saved a tensor of {size} elements for its backward pass, but got back "
@@ -61,31 +62,31 @@ class Transducer(torch.autograd.Function):
         if problem.for_gradient:
             saved = (*inputs, *buffers) if operation.backward_reads_inputs else (None, *buffers)
             ctx.save_for_backward(*saved)
-            ctx.record = implementation, library, problem, len(inputs), _forms(saved), [True]
+            ctx.record = implementation, library, problem, len(inputs), _metadata(saved), [True]
         return results[0]
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
-        implementation, library, problem, count, forms, first_time = ctx.record
+        implementation, library, problem, count, metadata, first_time = ctx.record
         saved = ctx.saved_tensors
-        if _forms(saved) != forms:
-            saved = list(map(_restored, saved, forms))
+        if _metadata(saved) != metadata:
+            saved = list(map(_restored, saved, metadata))
         inputs, buffers = saved[:count], saved[count:]
         if first_time:
             first_time.clear()
-        else:  # The first backward pass may have overwritten what follows the state.
+        else:  # The first backward pass may have overwritten the extra saved tensors.
             buffers = buffers[: implementation.buffer_count]
         arguments = library, problem, inputs, buffers, readable(incoming), ctx.needs_input_grad[2:]
         if not torch.is_grad_enabled():
             return (None, None, *implementation.backward(*arguments))
         with torch.no_grad():
             gradients = implementation.backward(*arguments)
-        final: Any = _Final.apply
+        final: Any = _NoSecondDerivative.apply
         return (None, None, *[x if x is None else final(x, incoming, *inputs) for x in gradients])
 
 
 _transforms_active = getattr(torch._C, "_are_functorch_transforms_active", bool)
-# Function.apply wraps this in Python for torch.func's sake, which takes as long as a launch.
+# Function.apply wraps this for torch.func, in Python that takes as long as a kernel launch.
 _bare_apply: Any = super(torch.autograd.Function, Transducer).apply
 
 

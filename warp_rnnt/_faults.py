@@ -35,7 +35,7 @@ def length_fault(
                 f"Utterance {n} has {names.labels_lengths} {labels}. An empty transcript has "
                 "length 0."
             )
-        # Flat labels have no axis to exceed; if they are too few, their sum says so better.
+        # Flat labels have no axis to exceed; if they are too few, `_packing_fault` says so.
         if layout.label_pitch != FLAT_LABELS and labels > layout.label_pitch:
             room = f"a row of {names.labels} has only {layout.label_pitch} entries"
             if not has_labels:
@@ -87,7 +87,7 @@ def _label_fault(problem: Problem, names: Names, labels: Tensor, lengths: list[i
 
 
 def read_regions(layout: Layout, boundary: Tensor | None) -> list[list[int]]:
-    """The boundary's rows. This waits for its device."""
+    """The boundary's rows. It synchronises a GPU that holds them."""
     if boundary is None:
         return [[0, 0, layout.positions - 1, layout.frames]] * layout.utterances
     return boundary.tolist()
@@ -139,7 +139,7 @@ def _symbol_fault(vocabulary: int, symbols: Tensor, regions: list[list[int]]) ->
 
 
 def bad_bands(layout: Layout, ranges: Tensor) -> Tensor:
-    """For each frame, whether its positions have gaps, are out of range, or start lower."""
+    """Whether each frame's band has gaps, is out of range, or starts below the previous one."""
     bad = ((ranges < 0) | (ranges >= layout.positions)).any(-1)
     bad |= (ranges != ranges[..., :1] + torch.arange(layout.band, device=ranges.device)).any(-1)
     bad[..., 1:] |= ranges[..., 1:, 0] < ranges[..., :-1, 0]
@@ -160,7 +160,7 @@ def _ranges_fault(layout: Layout, ranges: Tensor, regions: list[list[int]]) -> s
 
 
 def find_fault(problem: Problem, indices: Indices) -> str | None:
-    """The first fault, in words. This waits for the indices' device."""
+    """The error message for the first bad value, if any. It synchronises a GPU that holds them."""
     indices = Indices(*[x if x is None else dense(x) for x in indices])
     options, layout, names = problem.options, problem.layout, names_of(problem.options)
     labels = None if options.blank == GATHERED else indices.labels

@@ -16,7 +16,7 @@ _Public = TypeVar("_Public")
 
 
 def public(thing: _Public) -> _Public:
-    """Pickles name a function or class by its module, and must outlive our private ones."""
+    """Makes pickles name it as `warp_rnnt.<name>`, so that private modules can be renamed."""
     thing.__module__ = "warp_rnnt"
     return thing
 
@@ -24,7 +24,7 @@ def public(thing: _Public) -> _Public:
 def durations_option(
     durations: Sequence[int] | None, big_blanks: Mapping[int, int] | None = None
 ) -> dict[str, Any]:
-    """For the functions in which they are optional."""
+    """Those of the two that were given, as keywords for `make_options`."""
     given = {"durations": durations, "big_blanks": big_blanks}
     return {name: value for name, value in given.items() if value is not None}
 
@@ -72,10 +72,10 @@ def rnnt_loss(
         delay_penalty: Adds lambda * ((T_n - 1) / 2 - t) to the label arcs of frame t.
         zero_infinity: An utterance with no path costs 0, not +inf. Its gradient is 0 either way.
         check: Raise ValueError for bad lengths or labels, which waits for earlier work on the
-            GPU unless they are all on the CPU. If False, and during graph capture, nothing waits
-            and a bad utterance costs NaN.
+            GPU unless they are all on the CPU. If False, and during graph capture, nothing
+            synchronises and a bad utterance costs NaN.
         topology: "regular": a label takes no frame. "modified": it takes one. "constrained": it
-            takes one, and pays for the blank of the next position in its own frame.
+            takes one, and its probability is multiplied by the blank's at (t, u + 1).
         hat: Normalise logits as the hybrid autoregressive transducer does: the blank has a
             sigmoid, and the labels share the rest by a softmax. It needs `from_logits`.
         windows: (N, U, 2) integers: the first and last frame at which each label may be emitted.
@@ -130,7 +130,7 @@ def tdt_loss(
             memory than its two slices, for each of which autograd makes a whole tensor of zeros.
         durations: The frames that each duration's column advances, in any order, without repeats.
             A blank never takes the duration 0.
-        sigma: Taken from every arc's log-weight, which favours paths of few, long arcs.
+        sigma: Subtracted from every arc's log-weight, which favours paths of few, long arcs.
         fastemit_lambda: Scales label arcs by 1 + lambda in the tokens' gradient only.
     """
     options = make_options(
@@ -173,7 +173,7 @@ def multiblank_loss(
     Args:
         logits: (N, T, U+1, V), with one softmax over labels, the blank and the big blanks.
         big_blanks: {column: duration}, such as {1: 2, 2: 4}. No label may use these columns.
-        sigma: Taken from every arc's log-weight, which favours paths of few, long arcs.
+        sigma: Subtracted from every arc's log-weight, which favours paths of few, long arcs.
     """
     options = make_options(
         big_blanks=big_blanks,
@@ -232,10 +232,10 @@ def joint_rnnt_loss(
         activation: "tanh", "relu", "sigmoid", "gelu", "silu" (or "swish"), "leaky_relu" or
             "identity".
         dropout: The chance that a hidden unit is dropped. The mask follows torch's seed.
-        memory_budget: Bytes for the tile that is being worked on. None is 384 MiB on a GPU and
-            16 MiB on a CPU.
-        skip_negligible: Make no logits for cells that provably hold less of the paths than the
-            dtype's rounding error. On a trained model, that is all but a few percent of them.
+        memory_budget: Bytes for a tile: the hidden units and logits that exist at one time. None
+            is 384 MiB on a GPU and 16 MiB on a CPU.
+        skip_negligible: Compute no logits for cells whose share of the total probability is
+            provably below the dtype's rounding error. On a trained model, that is most cells.
         check: If False, and during graph capture, nothing synchronises. Padded cells are then
             computed too, and none is skipped, so a batch of several tiles takes longer.
         windows: As in `rnnt_loss`. No logits are made for cells that no path can reach.
@@ -374,7 +374,7 @@ def arcs(
     Returns:
         (N, T, U+1, 3 + D), in float32 (float64 for float64 input): the blank, the label, the rest,
         and then each duration. After the last label, the label's is -inf and the rest is all but
-        the blank. Padding is 0. A gradient that comes to -inf or to padding is ignored.
+        the blank. Padding is 0. The gradient of a -inf entry, or of padding, is ignored.
     """
     options = make_options(blank=blank, hat=hat, **durations_option(durations))
     indices = length_indices(labels, frames_lengths, labels_lengths, None, options)

@@ -1,4 +1,4 @@
-"""The joint's hidden layer in torch operations, for decoding and for the slow path."""
+"""The joint's hidden layer in torch operations, for decoding, the slow path and fused logits."""
 
 from __future__ import annotations
 
@@ -31,6 +31,14 @@ def activate(activation: str, x: Tensor) -> Tensor:
     return x
 
 
+def activate_columns(activation: str, sums: Tensor, tanh_from: int) -> Tensor:
+    """`activate` on (cells, H) sums, but with tanh for the columns from `tanh_from` on."""
+    units = activate(activation, sums[:, :tanh_from])
+    if tanh_from < sums.shape[1]:
+        units = torch.cat([units, sums[:, tanh_from:].tanh()], 1)
+    return units
+
+
 def dropout_numbers(dropout: float) -> tuple[float, int]:
     """The scale of a unit that is kept, and how many of 65,536 random values drop one."""
     # Any dropout below 1 keeps something, and any above 0 drops something.
@@ -53,7 +61,7 @@ def draw_seed(device: torch.device) -> Tensor:
 
 
 def cell_place(utterance: _Integers, frame: _Integers, position: _Integers) -> _Integers:
-    """What a cell adds to the seed. So a slice that starts there has the seed plus this."""
+    """A cell's offset to the dropout seed. A slice of logits adds its first cell's to its seed."""
     return utterance * 2**42 + frame * 2**21 + position
 
 

@@ -1,9 +1,9 @@
 """The joint network and the loss in one, with rows of logits for only the cells that need them.
 
-A large batch first gives every cell upper bounds, and then makes rows until a sweep proves that the
-other cells cannot matter. If the forward pass's rows fit one tile, it keeps that for the backward
-pass. Otherwise the backward pass makes rows again, for the cells whose gradient is not negligible.
-If the host may not wait for the device, no cell is left out, and not even padding.
+In a large batch, every cell first gets upper bounds on its arcs. Rows of logits are then computed
+until a sweep proves that the other cells cannot matter. If those rows fit one tile, it is saved for
+the backward pass. Otherwise that pass recomputes the rows whose gradient is not negligible.
+With check=False or in a CUDA graph nothing may synchronise, so all cells get rows, even padding.
 """
 
 from __future__ import annotations
@@ -35,8 +35,8 @@ from ._tiling import may_bound, round_costs, tile_rows
 
 NAMES = "predictor labels frames_lengths labels_lengths blank"  # for Options.names
 _NAMES = ("encoder", "predictor", "weight", "bias")
-_Made = Optional[Tuple[Tile, Optional[Selection]]]  # the tile to keep, if any, and its cells
-_SAME_SIZE = {torch.float32: torch.int32, torch.float64: torch.int64}
+_SavedTile = Optional[Tuple[Tile, Optional[Selection]]]  # a tile for backward, and its cells
+_INTEGERS_OF_SAME_SIZE = {torch.float32: torch.int32, torch.float64: torch.int64}
 _HAS_HOOKS = hasattr(getattr(torch.autograd, "graph", None), "saved_tensors_hooks")
 _active_hooks = getattr(
     getattr(torch._C, "_autograd", None), "_top_saved_tensors_default_hooks", None
@@ -74,45 +74,46 @@ def _check_network(inputs: Inputs, options: Options) -> None:
 
 
 def _negligible_share(options: Options, dtype: torch.dtype) -> float:
-    if options.best_path:  # A path through a bound must be so much worse that it cannot tie.
+    """The share of the paths that the skipped cells may hold."""
+    if options.best_path:  # No path through a skipped cell may come close to the best one.
         return 2.0**-4
     # Half of the largest error that rounding to the dtype makes.
     return torch.finfo(dtype).eps / 4 if options.skip_negligible else 0.0
 
 
 def _as_integers(tile: Tensor) -> Tensor:
-    """The same bits as integers, if saved-tensor hooks could otherwise round them."""
+    """Views a tile as integers if saved-tensor hooks may be active, so that none rounds it."""
     if _HAS_HOOKS and (_active_hooks is None or _active_hooks(True) is not None):
-        return tile.view(_SAME_SIZE.get(tile.dtype, torch.int16))
+        return tile.view(_INTEGERS_OF_SAME_SIZE.get(tile.dtype, torch.int16))
     return tile
 
 
-def _bounded_rounds(forward: ForwardCall, tiles: Tiles, costs: tuple[float, float]) -> _Made:
-    """Bounds every cell, and makes rows until the rest are proven negligible."""
+def _bounded_rounds(forward: ForwardCall, tiles: Tiles, costs: tuple[float, float]) -> _SavedTile:
+    """Gives every cell bounds, and computes rows until the other cells are proven negligible."""
     forward.run("joint_bounds", tiles.joint)
-    kept_rows, made = tiles.kept_rows, None
+    max_saved_rows, to_save = tiles.max_saved_rows, None
     while True:
         forward.sweep()
-        selection = select(forward, UNPROVEN, kept_rows, costs)
+        selection = select(forward, UNPROVEN, max_saved_rows, costs)
         if selection is None:
-            return made
-        made = None  # frees the last round's tile
-        made, kept_rows = _weigh_rows(forward, tiles, selection, kept_rows), 0
+            return to_save
+        to_save = None  # frees the last round's tile
+        to_save, max_saved_rows = _compute_rows(forward, tiles, selection, max_saved_rows), 0
 
 
-def _weigh_rows(
-    forward: ForwardCall, tiles: Tiles, selection: Selection | None, kept_rows: int
-) -> _Made:
-    """Gives the selected cells their true arcs."""
+def _compute_rows(
+    forward: ForwardCall, tiles: Tiles, selection: Selection | None, max_saved_rows: int
+) -> _SavedTile:
+    """Computes the selected cells' logits and true arcs. Returns their tile if it can be saved."""
     tile = None
     for tile in tiles.make(selection):
         forward.add(tile.rows)
-    return None if tile is None or tiles.count(selection) > kept_rows else (tile, selection)
+    return None if tile is None or tiles.count(selection) > max_saved_rows else (tile, selection)
 
 
 def _is_large(problem: Problem, tiles: Tiles) -> bool:
-    """Whether the passes choose their cells. Each choice waits for the device."""
-    return problem.layout.kind == COMPACT and problem.layout.cells > tiles.kept_rows
+    """Whether it pays to select cells, given that each selection synchronises a GPU."""
+    return problem.layout.kind == COMPACT and problem.layout.cells > tiles.max_saved_rows
 
 
 class Joint(Operation):
@@ -128,9 +129,9 @@ class Joint(Operation):
         dtype = encoder.dtype if options.autocast is None else options.autocast
         layout = padded_layout(indices, options, encoder.shape[1], predictor.shape, 1)
         vocabulary, cells = vocabulary_of(weight.shape[0], options, "weight"), layout.rows()
-        kept_rows = tile_rows(weight, dtype, options.memory_budget)[1]
-        # On a GPU, a kept tile's padding costs less than reading the lengths back.
-        if not options.check or (encoder.is_cuda and cells <= kept_rows):
+        max_saved_rows = tile_rows(weight, dtype, options.memory_budget)[1]
+        # If the padded batch fits a saved tile, padding costs a GPU less than reading the lengths.
+        if not options.check or (encoder.is_cuda and cells <= max_saved_rows):
             check_size("cells", cells)
         else:
             layout = layout._replace(kind=COMPACT, cells=cells)
@@ -158,8 +159,8 @@ class Joint(Operation):
         assert indices.frames_lengths is not None and indices.labels_lengths is not None
         if is_capturing(device):
             raise RuntimeError(
-                "This joint_rnnt_loss was compiled to read its lengths, so it cannot be captured "
-                "in a CUDA graph. Pass check=False."
+                "This joint_rnnt_loss was compiled with check=True, which copies the lengths to "
+                "the CPU, so it cannot be captured in a CUDA graph. Pass check=False."
             )
         frames = dense(indices.frames_lengths).tolist()
         labels = dense(indices.labels_lengths).tolist()
@@ -176,7 +177,7 @@ class Joint(Operation):
         if problem.has_bounds:
             weight, options = inputs[2], problem.options
             costs = round_costs(weight, problem.dtype, options)
-            # A small batch is done sooner with all its rows than with two rounds of waiting.
+            # For a small batch, computing all rows is faster than two rounds that each synchronise.
             least = max(tile_rows(weight, problem.dtype, options.memory_budget)[1], 2 * costs[0])
             if problem.layout.cells <= least:
                 problem = replace(problem, has_bounds=False)
@@ -184,15 +185,15 @@ class Joint(Operation):
         forward.add(None)
         tiles = Tiles(forward, inputs)
         if problem.has_bounds:
-            made = _bounded_rounds(forward, tiles, costs)
+            to_save = _bounded_rounds(forward, tiles, costs)
         elif problem.has_windows and _is_large(problem, tiles):
-            selection = select(forward, REACHABLE, tiles.kept_rows)
-            made = selection and _weigh_rows(forward, tiles, selection, tiles.kept_rows)
+            selection = select(forward, REACHABLE, tiles.max_saved_rows)
+            to_save = selection and _compute_rows(forward, tiles, selection, tiles.max_saved_rows)
         else:
-            made = _weigh_rows(forward, tiles, None, tiles.kept_rows)
+            to_save = _compute_rows(forward, tiles, None, tiles.max_saved_rows)
         saved = [forward.buffer]
-        if made and problem.for_gradient and not buffers:
-            tile, selection = made
+        if to_save and problem.for_gradient and not buffers:
+            tile, selection = to_save
             saved += [*tiles.operands, *map(_as_integers, tile[:2]), *(selection or ())]
         return forward.finish(None), saved
 
@@ -212,15 +213,19 @@ class Joint(Operation):
 
 
 def _sum_tiles(
-    backward: BackwardCall, gradient: JointGradient, inputs: Inputs, kept: Inputs
+    backward: BackwardCall, gradient: JointGradient, inputs: Inputs, saved: Inputs
 ) -> None:
-    """`kept` is what the forward pass saved after its state, if it kept its tile."""
-    tiles = Tiles(backward, inputs, Operands(*kept[:4]) if kept else None)
+    """Adds each tile's part to `gradient`.
+
+    `saved` is empty, or else the forward pass's four operands, its tile's hidden units and logits,
+    and any selection.
+    """
+    tiles = Tiles(backward, inputs, Operands(*saved[:4]) if saved else None)
     each: Iterable[Tile]
-    if kept:
-        hidden, logits = (x if x.dtype == tiles.dtype else x.view(tiles.dtype) for x in kept[4:6])
-        # If torch saw `hidden` overwritten, a retained graph could not unpack it again.
-        each = [tiles.tile(Selection(*kept[6:]) if kept[6:] else None, 0, hidden.data, logits)]
+    if saved:
+        hidden, logits = (x if x.dtype == tiles.dtype else x.view(tiles.dtype) for x in saved[4:6])
+        # `.data` hides the overwriting from torch's version check, which retain_graph would fail.
+        each = [tiles.tile(Selection(*saved[6:]) if saved[6:] else None, 0, hidden.data, logits)]
     elif _is_large(backward.problem, tiles):
         selection = select(backward, OCCUPIED)
         each = () if selection is None else tiles.make(selection)

@@ -15,13 +15,13 @@ from ._problem import Inputs, real_dtype
 from ._tensors import aligned, dense
 from ._tiling import MULTIPLE, rounded_up, tiling_for
 
-# The most elements of a float32 product that exist beside the sum that they are added to.
+# The weight's gradient is computed in pieces of this many elements, to limit temporary memory.
 _PRODUCT_ELEMENTS = 2**23
 
 
 @functools.lru_cache(maxsize=None)
-def has_wide_products(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether this torch and BLAS can give the product of half matrices in float32."""
+def has_float32_products(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether this torch and BLAS can multiply half-precision matrices into a float32 result."""
     square = torch.zeros(MULTIPLE, MULTIPLE, dtype=dtype, device=device)
     try:
         torch.mm(square, square, out_dtype=torch.float32)
@@ -53,7 +53,10 @@ def _copy(source: Tensor, target: Tensor, fill: float, first_column: int, adds: 
 
 
 def transposed(matrix: Tensor) -> Tensor:
-    """Of a contiguous one. torch's first use of each kind of view is slow, so we use one kind."""
+    """`matrix.t()` of a contiguous matrix.
+
+    torch's first use of each view operator is slow, so the joint keeps to as_strided.
+    """
     rows, columns = matrix.shape
     return matrix.as_strided((columns, rows), (1, columns))
 
@@ -90,7 +93,7 @@ def _padded(
     dtype: torch.dtype,
     second_fill: float,
 ) -> list[Tensor]:
-    """One kernel launch copies both, which costs the host far less than torch's operations."""
+    """Pads and casts two tensors in one kernel launch, which is far cheaper than torch's ops."""
     results, sources, copies = [], [], []
     for tensor, shape, fill in zip(pair, shapes, (0.0, second_fill)):
         if tensor.dtype == dtype and tensor.shape == shape:
@@ -105,7 +108,7 @@ def _padded(
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
-    if left.element_size() == 2 and has_wide_products(left.device, left.dtype):
+    if left.element_size() == 2 and has_float32_products(left.device, left.dtype):
         return torch.mm(left, right, out_dtype=torch.float32)
     # With `out`, an autocast region around the backward pass cannot change the dtype.
     return torch.mm(left, right, out=left.new_empty((left.shape[0], right.shape[1])))
@@ -119,10 +122,10 @@ class LayerGradient:
     bias: Tensor | None = None
 
     def __init__(
-        self, call: NativeCall, inputs: Inputs, needed: Sequence[bool], is_only: bool
+        self, call: NativeCall, inputs: Inputs, needed: Sequence[bool], is_only_tile: bool
     ) -> None:
-        """`inputs` are the caller's weight and bias. `is_only` says that there is one tile."""
-        self.call, self.inputs, self.is_only = call, inputs, is_only
+        """`inputs` are the caller's weight and bias."""
+        self.call, self.inputs, self.is_only_tile = call, inputs, is_only_tile
         self.needs_weight, self.needs_bias = needed
         self.real = real_dtype(call.problem.dtype)
 
@@ -152,10 +155,12 @@ class LayerGradient:
             self._add_to_bias(torch.mv(left, left.new_ones(rows), out=left.new_empty(outputs)))
 
     def _add_half(self, gradient: Tensor, hidden: Tensor, width: int) -> None:
-        """Adds the product to float32 sums, a piece at a time. With columns of ones, the product's
-        first column past the width is the bias's gradient."""
+        """For a half-precision tile on a GPU: adds `gradient.t() @ hidden`, a piece at a time.
+
+        With columns of ones, that product's first column past the width is the bias's gradient.
+        """
         adds = (self.weight if self.needs_weight else self.bias) is not None
-        totals = []  # each with its first column in the product
+        totals = []  # the gradients to add to, each with its first column in the product
         if self.needs_weight:
             self.weight = self._or_empty(self.weight, self.inputs[0])
             totals.append((self.weight, 0))
@@ -171,7 +176,7 @@ class LayerGradient:
         outputs, left = self.inputs[0].shape[0], transposed(gradient)
         step = rounded_up(_PRODUCT_ELEMENTS // hidden.shape[1] + 1)
         for first in range(0, outputs, step):
-            # Slicing costs a small step's host as much as a kernel launch does.
+            # A slice takes as long as a kernel launch, so a single piece is not sliced.
             piece = None if outputs <= step else slice(first, first + step)
             product = _product(left[piece] if piece else left, hidden)
             copies = [_copy(product, x[piece] if piece else x, 0, at, adds) for x, at in totals]
@@ -179,7 +184,8 @@ class LayerGradient:
             del product  # before the next is made
 
     def _or_empty(self, total: Tensor | None, source: Tensor) -> Tensor:
+        """`total`, or for the first tile an empty gradient for `source`."""
         if total is not None:
             return total
-        dtype = source.dtype if self.is_only else self.real  # only a sum needs the wider one
+        dtype = source.dtype if self.is_only_tile else self.real  # a sum of tiles needs float32
         return torch.empty(source.shape, dtype=dtype, device=source.device)

@@ -57,7 +57,7 @@ def always_scripted(method: _Method) -> _Method:
 
 
 class LossModule(torch.nn.Module):
-    """Those of its arguments that are options are attributes, which may change between calls."""
+    """Stores a subclass's options as attributes, which may be changed between calls."""
 
     if TYPE_CHECKING:  # TorchScript would take annotations for attributes to compile.
         _defaults: ClassVar[Dict[str, Any]]
@@ -256,7 +256,7 @@ class TransducerJoint(LossModule):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Draw the numbers that nn.Linear would."""
+        """Initialises the weight and the bias exactly as nn.Linear does."""
         torch.nn.init.kaiming_uniform_(self.weight, a=math.sqrt(5))
         if self.bias is not None:
             bound = 1 / math.sqrt(max(self.weight.shape[1], 1))
@@ -325,8 +325,8 @@ class TransducerJoint(LossModule):
     def fused_logits(self, encoder: Tensor, predictor: Tensor) -> Tensor:
         """`logits` of (N, T, H) and (N, U+1, H) states, as a tensor that holds no memory.
 
-        The losses and `align` take it without building it, and all see one mask of dropout. They
-        take none of this module's options. It needs torch 2.1 or later.
+        The losses and `align` take it without computing it in full, and all see one dropout mask.
+        They take none of this module's options. It needs torch 2.1 or later.
         """
         logits = self._layer_output(sum_for(self, encoder, predictor, self.durations))
         from ._lazy.start import finish_logits

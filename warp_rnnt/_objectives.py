@@ -1,7 +1,7 @@
 """The operations that have differentiable results for each cell: its arcs, and a KL divergence.
 
-Neither sweeps a lattice. Their state is the plan, and a few numbers for each cell. Their inputs are
-one or two sides, each of which is real logits or a joint.
+Neither sweeps a lattice, so they save only the plan and a few numbers for each cell. A "side" is
+one set of logits, given as a tensor or as a joint. `arcs` has one side, and a divergence has two.
 """
 
 from __future__ import annotations
@@ -25,13 +25,13 @@ from ._rows import ROWS_LOSS, checked_scores
 from ._scores import JointParts, resolve
 from ._selection import select
 from ._shapes import region_indices, rows_layout
-from ._sides import JointLogits, Side, real_logits
+from ._sides import JointLogits, LogitsReader, real_logits
 from ._slow_objectives import SlowArcs, SlowDivergence, SlowObjective
 from ._tensors import as_indices, check_same_device, dense, is_capturing
 
 
 def _shape_of(side: Inputs) -> tuple[int, ...]:
-    """Of its logits, with TDT's durations after the tokens."""
+    """The shape of a side's logits, with TDT's durations after the tokens."""
     shape = tuple(side[0].shape)
     if is_joint(side):
         return (*shape[:2], side[1].shape[1], side[2].shape[0])
@@ -43,29 +43,31 @@ def _describe_side(side: Inputs, indices: Indices, options: Options, for_gradien
         rows = ROWS_LOSS if indices.ranges is None else REGION_ROWS
         return rows.describe(side[:2], indices, options, for_gradient)
     rows_layout(torch.Size(_shape_of(side)), indices, options)  # for errors about the logits
-    # Unchecked, a joint's layout is padded, as our results are. The plan checks the lengths.
+    # check=False gives the joint a padded layout, like our results. The plan still checks lengths.
     problem = JOINT.describe(side, indices, options._replace(check=False), for_gradient)
     return replace(problem, options=options)
 
 
-def _joint_sides(call: NativeCall, plan: Tensor, inputs: Inputs, needed: Inputs) -> dict[int, Side]:
-    """By their place among the sides. They share the memory of one joint's tile."""
+def _joint_readers(
+    call: NativeCall, plan: Tensor, inputs: Inputs, needed: Inputs
+) -> dict[int, LogitsReader]:
+    """A reader for each side that is a joint, by its index. They split one memory budget."""
     problem, sides = call.problem, sides_of(inputs)
-    joints: dict[int, Side] = {}
+    joints: dict[int, LogitsReader] = {}
     for i, (side, options) in enumerate(zip(sides, side_options(problem.options))):
         if is_joint(side):
             own = replace(problem, options=options, dtype=options.autocast or side[0].dtype)
             own_call = plan_call(call.library, own, plan)
             joints[i] = JointLogits(own_call, side, sides_of(needed)[i], problem.dtype)
     for joint in joints.values():
-        joint.most_rows = max(joint.most_rows // len(joints), 1)
+        joint.max_rows = max(joint.max_rows // len(joints), 1)
     return joints
 
 
-def _pays_to_select(joints: Iterable[Side], cells: int, device: torch.device) -> bool:
-    """On a GPU, the padding in one tile costs less than the wait for a selection."""
+def _pays_to_select(joints: Iterable[LogitsReader], cells: int, device: torch.device) -> bool:
+    """On a GPU, the padding in one tile costs less than synchronising to select cells."""
     is_gpu = device.type == "cuda"
-    return any(cells > x.most_rows or not is_gpu for x in joints) and not is_capturing(device)
+    return any(cells > x.max_rows or not is_gpu for x in joints) and not is_capturing(device)
 
 
 def _pack(options: Options, tiles: Sequence[bytes], values: Tensor, saved: Tensor) -> bytes:
@@ -80,7 +82,7 @@ class _Objective(Operation):
     entry: str  # the library's function for the results; with "_gradient", for the backward pass
 
     def saved_reals(self, problem: Problem) -> int:
-        """For each cell."""
+        """How many floats the forward pass saves for each cell."""
         raise NotImplementedError
 
     def new_results(self, problem: Problem, device: torch.device) -> list[Tensor]:
@@ -96,7 +98,7 @@ class _Objective(Operation):
         return [traced_buffer(problem, device, PlanOnlyCall), self._new_saved(problem, device)]
 
     def needs_gradient(self, call: NativeCall, incoming: Tensor, saved: Tensor) -> Tensor:
-        """For each cell, whether a joint's backward pass must make its row."""
+        """For each cell, whether a joint's backward pass must recompute its row."""
         raise NotImplementedError
 
     def _run_tiles(
@@ -106,24 +108,28 @@ class _Objective(Operation):
         inputs: Inputs,
         values: Tensor,
         needed: Sequence[bool],
-    ) -> list[Side]:
-        """One pass, which is the forward one if no gradient is `needed`."""
+    ) -> list[LogitsReader]:
+        """Runs a pass over all tiles.
+
+        If no gradient is `needed`, it is the forward pass, and writes the results to `values`.
+        Otherwise `values` is their gradient.
+        """
         problem, (plan, saved), is_backward = call.problem, buffers, any(needed)
-        joints = _joint_sides(call, plan, inputs, needed)
+        joints = _joint_readers(call, plan, inputs, needed)
         count, selection = problem.layout.rows(), None
         if count and _pays_to_select(joints.values(), count, values.device):
             marks = self.needs_gradient(call, values, saved) if is_backward else None
             selection = select(call, MARKED if is_backward else REACHABLE, marks=marks)
             count = 0 if selection is None else len(selection.cells)
-        is_whole = count == problem.layout.rows()
+        has_all_cells = count == problem.layout.rows()
         sides = [
-            joints.get(i) or real_logits(side, any(wanted), problem.dtype, is_whole)
+            joints.get(i) or real_logits(side, any(wanted), problem.dtype, has_all_cells)
             for i, (side, wanted) in enumerate(zip(sides_of(inputs), sides_of(needed)))
         ]
-        if not (is_whole or is_backward):
+        if not (has_all_cells or is_backward):
             values.zero_()
 
-        rows = min(x.most_rows for x in sides)
+        rows = min(x.max_rows for x in sides)
         for x in sides:
             x.start(selection, rows)
         entry = f"{self.entry}_gradient" if is_backward else self.entry
@@ -137,7 +143,7 @@ class _Objective(Operation):
     def forward(
         self, library: Library, problem: Problem, inputs: Inputs, indices: Indices, buffers: Inputs
     ) -> tuple[list[Tensor], list[Tensor]]:
-        if indices.labels is None:  # A plan has labels, though nothing reads these.
+        if indices.labels is None:  # The plan needs labels, though a divergence reads none.
             assert indices.labels_lengths is not None
             home = indices.labels_lengths.device
             labels = torch.zeros(problem.layout.labels, dtype=torch.int32, device=home)
@@ -165,7 +171,7 @@ class _Objective(Operation):
 
 
 class CellArcs(_Objective):
-    """Its one side has lengths, or else a band of positions in each frame."""
+    """`arcs`, of padded logits with lengths, or of the pruned loss's band in each frame."""
 
     input_count, slow_path, entry = SIDE_INPUTS, SlowArcs(), "cell_arcs"
 
@@ -184,7 +190,7 @@ class CellArcs(_Objective):
         call.run("cell_arcs_norms", objective, norms.data_ptr())
         nonzero = norms != 0
         mean = (norms.sum(1, dtype=torch.float64) / nonzero.sum(1)).to(norms.dtype)[:, None]
-        return nonzero & ~(norms < call.problem.negligible * mean)  # which keeps a NaN
+        return nonzero & ~(norms < call.problem.negligible * mean)  # `>=` would drop a NaN
 
 
 class Divergence(_Objective):
@@ -223,7 +229,7 @@ CELL_ARCS, DIVERGENCE = CellArcs(), Divergence()
 
 
 def _side(scores: Inputs, options: Options, takes_hat: bool) -> tuple[list[Any], Options]:
-    """The five inputs of checked scores, and the options with those of their joint, if any."""
+    """The scores as a side's five inputs, and `options` with their joint's, if they are fused."""
     found = resolve(scores[0], scores[1], options, takes_hat)
     if isinstance(found, JointParts):
         return list(found[:SIDE_INPUTS]), found.options(options)
@@ -236,7 +242,7 @@ def cell_arcs(logits: Any, indices: Indices, options: Options) -> Tensor:
 
 
 def band_arcs(logits: Tensor, symbols: Tensor, ranges: Tensor, options: Options) -> Tensor:
-    """For real (B, T, s_range, C) logits, all of whose cells are live."""
+    """For real (B, T, s_range, C) logits, which have no padding."""
     return cell_arcs(logits, region_indices(symbols, None, ranges), options)
 
 

@@ -17,19 +17,22 @@ from ._problem import Indices, Inputs, Problem, loss_results
 class Implementation:
     """The forward and the backward pass: an operation's own, or its slow path's."""
 
-    buffer_count = 1  # of tensors
+    buffer_count = 1  # how many tensors `new_buffers` returns
 
     def new_buffers(self, problem: Problem, device: torch.device) -> list[Tensor]:
-        """Room for what `forward` leaves for `backward`. Integers, so that no hook rounds it."""
+        """Empty tensors for what `forward` saves for `backward`.
+
+        They hold integers, so that no saved-tensor hook casts them to a lower precision.
+        """
         return [traced_buffer(problem, device)]
 
     def forward(
         self, library: Library, problem: Problem, inputs: Inputs, indices: Indices, buffers: Inputs
     ) -> tuple[list[Tensor], list[Tensor]]:
-        """The results, and the state.
+        """Returns the results, and the buffers to save for the backward pass.
 
-        A custom op gives the state to fill. In an eager call it is empty, and tensors of any shape
-        may follow the state, which the backward pass must be able to do without.
+        A custom op passes in `buffers` to fill. An eager call passes none, and may get extra
+        tensors after them to save. `backward` must work with and without those.
         """
         raise NotImplementedError
 
@@ -61,14 +64,15 @@ class Operation(Implementation):
     def describe(
         self, inputs: Inputs, indices: Indices, options: Options, for_gradient: bool
     ) -> Problem:
-        """Checks the shapes, dtypes and devices. Nothing else about a tensor may be used."""
+        """Checks the shapes, dtypes and devices. It must read no values, as tensors may be fake."""
         raise NotImplementedError
 
     def counts_cells(self, problem: Problem) -> bool:
-        """Whether the layout's cells are only a bound, until `counted` has read the lengths."""
+        """Whether `layout.cells` is only an upper limit, until `counted` has read the lengths."""
         return False
 
     def counted(self, problem: Problem, indices: Indices, device: torch.device) -> Problem:
+        """The problem with its true number of cells."""
         return problem
 
     def new_results(self, problem: Problem, device: torch.device) -> list[Tensor]:
@@ -90,7 +94,7 @@ def checked_forward(
     indices: Indices,
     buffers: Inputs = (),
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """`passes.forward`, with an error that names the utterance if an index is bad."""
+    """`implementation.forward`, with an error that names the utterance if an index is bad."""
     try:
         return implementation.forward(library, problem, inputs, indices, buffers)
     except BadIndices:

@@ -10,8 +10,8 @@ from typing import Any, Callable, List, NamedTuple, Optional, Tuple, TypeVar
 import torch
 
 GATHERED = -1  # the `blank` of rows that are already [blank, label]
-MAX_INDEX = 2**31 - 2**20  # what the library's 32-bit indices take, with room to overshoot
-MAX_JUMPS = 64
+MAX_INDEX = 2**31 - 2**20  # the limit of the library's 32-bit indices, less a safety margin
+MAX_JUMPS = 64  # TDT durations or big blanks
 # In the order of their numbers in csrc/abi/warp_rnnt.h.
 TOPOLOGIES = ("regular", "modified", "constrained")
 ACTIVATIONS = ("tanh", "relu", "sigmoid", "identity", "gelu", "silu", "leaky_relu")
@@ -28,7 +28,7 @@ def as_optional_flag(name: str, value: Any) -> Optional[bool]:
 def as_integer(name: str, value: Any) -> int:
     if type(value) is not int and (isinstance(value, bool) or not hasattr(value, "__index__")):
         raise TypeError(f"{name} is {value!r}, but must be an integer.")
-    return operator.index(value)  # which also makes a constant of torch.compile's symbol
+    return operator.index(value)  # under torch.compile, this also makes a symbol a constant
 
 
 def as_finite(name: str, value: Any) -> float:
@@ -55,7 +55,7 @@ def as_probability(name: str, value: Any) -> float:
 
 
 def as_temperature(name: str, value: Any) -> float:
-    # Beyond these limits, its inverse is no float32.
+    # Beyond these limits, its inverse is out of the range of float32.
     if isinstance(value, (int, float)) and not 1e-37 <= value <= 1e37:
         raise ValueError(f"{name} is {value}, but must be positive and finite. 1 turns it off.")
     number = as_finite(name, value)
@@ -159,9 +159,11 @@ class Options(NamedTuple):
     zero_infinity: bool = _option(False, as_flag, native=True)
     check: bool = _option(True, as_flag, native=True)
     allow_blank_label: bool = _option(False, native=True)
-    occupancies: bool = _option(False, as_flag)  # return them after the costs
-    cell_occupancies: bool = _option(False)  # likewise, as one (N, T, U+1, 2) tensor
-    best_path: bool = _option(False)  # return it in place of the costs
+    # Return the occupancies after the costs: as fast_rnnt's px_grad and py_grad, or as the one
+    # (N, T, U+1, 2) tensor of `occupancy`.
+    px_py_occupancies: bool = _option(False, as_flag)
+    cell_occupancies: bool = _option(False)
+    best_path: bool = _option(False)  # return an alignment in place of the costs
     # What the caller's function calls its arguments, for errors.
     names: str = _option("logits labels frames_lengths labels_lengths blank")
 
@@ -197,7 +199,7 @@ def make_options(**given: Any) -> Options:
     values: List[Any] = list(_DEFAULTS)
     for name, value in given.items():
         index, check, default = _CHECKS[name]
-        # Most are at their defaults, and a small batch's step is bound by Python.
+        # Most are at their defaults, and skipping their checks speeds up a small batch's step.
         if default is None or type(value) is not type(default) or value != default:
             values[index] = check(name, value)
     options = Options(*values)
@@ -248,7 +250,7 @@ def with_target(options: Options, target: Options) -> Options:
 
 
 def side_options(options: Options) -> Tuple[Options, Options]:
-    """As the logits take them, and as the KL divergence's target does."""
+    """The options for the KL divergence's logits, and those for its target."""
     target = {name: getattr(options, x) for name, x in _TARGET_OPTIONS.items()}
     return options, options._replace(names=f"target_{options.names}", **target)
 

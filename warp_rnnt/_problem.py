@@ -1,4 +1,4 @@
-"""One call as the engine sees it: a problem, its integer tensors, and an operation that solves it.
+"""One call as the engine sees it: its options, sizes and dtype, and its integer tensors.
 
 csrc/abi/warp_rnnt.h explains the constants and the fields of the layout.
 """
@@ -20,8 +20,8 @@ FLAT_LABELS = -1
 # An operation's floating-point tensors. An optional one is None.
 Inputs = Sequence[Any]
 
-# An objective takes this many inputs for each side. Real logits are the first, and the second is
-# TDT's durations if they lie apart. A joint has all five, as in _joint.py.
+# `arcs` and the KL divergence take this many inputs for each side, or set of logits. A joint has
+# the five of _joint.py. Real logits are the first, then TDT's durations if separate, and then None.
 SIDE_INPUTS = 5
 
 
@@ -45,7 +45,7 @@ class Indices(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """Where the cells and the labels lie."""
+    """How the cells and the labels are laid out in memory: a wrnnt_layout."""
 
     kind: int
     utterances: int
@@ -74,12 +74,12 @@ class Problem:
     vocabulary: int
     for_gradient: bool
     has_windows: bool = False
-    negligible: float = 0.0  # the share of each step's occupancy whose gradient may be left out
+    negligible: float = 0.0  # the share of the paths that skipped cells may hold
     has_bounds: bool = False  # the fused joint's cells start with upper bounds for arcs
-    packed: bytes = field(default=b"", init=False)  # as a wrnnt_problem, once a pass has needed it
+    packed: bytes = field(default=b"", init=False)  # its wrnnt_problem, cached by pack_problem
 
     def blanks(self) -> list[int]:
-        """Their columns, the ordinary blank's first."""
+        """The blanks' columns, the ordinary blank's first."""
         return [max(self.options.blank, 0), *big_blanks_of(self.options)]
 
 
@@ -89,20 +89,20 @@ def real_dtype(*dtypes: torch.dtype) -> torch.dtype:
 
 
 def negligible_share(dtype: torch.dtype) -> float:
-    """1/64 of a rounding error."""
+    """`Problem.negligible` for real logits: 1/64 of a rounding error."""
     return 2.0**-59 if dtype == torch.float64 else 2.0**-30
 
 
 def sum_scale(options: Options) -> float:
     """The share of am + lm in the smoothed loss."""
-    # Scales that add up to 1, perhaps in float32, leave exactly nothing: 1 - 0.9 - 0.1 would turn a
-    # -inf into +inf.
+    # If the scales add up to 1 within float32's rounding, the share must be exactly 0.
+    # 1 - 0.9 - 0.1 is slightly negative, and would turn a -inf into +inf.
     rest = 1 - options.lm_only_scale - options.am_only_scale
     return 0.0 if abs(rest) < 2.0**-23 else rest
 
 
 def loss_results(problem: Problem, device: torch.device) -> list[Tensor]:
-    """Room for the costs, and then for any occupancies; or for the fields of an Alignment."""
+    """Empty tensors for the costs and any occupancies, or for the fields of an Alignment."""
     options, layout, real = problem.options, problem.layout, real_dtype(problem.dtype)
     count = layout.utterances
     costs = torch.empty(count, dtype=real, device=device)
@@ -111,7 +111,7 @@ def loss_results(problem: Problem, device: torch.device) -> list[Tensor]:
         return [*[costs.new_empty((count, layout.label_pitch), dtype=x) for x in dtypes], costs]
     if options.cell_occupancies:
         return [costs, costs.new_empty((count, layout.frames, layout.positions, 2))]
-    if not options.occupancies:
+    if not options.px_py_occupancies:
         return [costs]
     label_frames = layout.frames + (options.topology == "regular")
     label_arcs = costs.new_empty((count, layout.positions - 1, label_frames))

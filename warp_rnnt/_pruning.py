@@ -35,9 +35,9 @@ def _narrowest_band(layout: Layout, boundary: Tensor | None, regular: bool) -> i
     fault = boundary_fault(layout, regions, regular)
     if fault is not None:
         raise ValueError(fault)
-    # A frame emits one symbol fewer than it has positions.
-    paces = (-((first - last) // (end - begin)) for first, begin, last, end in regions)
-    return max(paces, default=0) + 1 if regular else 1
+    # A band of k positions lets a frame emit at most k - 1 symbols.
+    per_frame = (-((first - last) // (end - begin)) for first, begin, last, end in regions)
+    return max(per_frame, default=0) + 1 if regular else 1
 
 
 def _widened(s_range: int, layout: Layout, boundary: Tensor | None, regular: bool) -> int:
@@ -94,13 +94,13 @@ class ChooseRanges(Operation):
 
 
 def _band_starts(problem: Problem, device: torch.device) -> list[Tensor]:
-    """Room for the first position of each frame's band."""
+    """An empty tensor for the first position of each frame's band."""
     shape = problem.layout.utterances, problem.layout.frames
     return [torch.empty(shape, dtype=torch.int32, device=device)]
 
 
 def _rows_of_lm(layout: Layout, starts: Tensor) -> Tensor:
-    """For each cell, its row among those of all utterances."""
+    """For each cell of the band, its row in `lm.flatten(0, 1)`."""
     positions = starts.long()[:, :, None] + torch.arange(layout.band, device=starts.device)
     utterances = torch.arange(layout.utterances, device=starts.device)[:, None, None]
     return utterances * layout.positions + positions.clamp(0, layout.positions - 1)
@@ -164,7 +164,7 @@ class Prune(Operation):
         assert indices.ranges is not None
         device, ranges = library.device, dense(indices.ranges)
         check = not is_capturing(device)
-        if check and ranges.device != device:  # Checked where they are, so nothing waits.
+        if check and ranges.device != device:  # Check them there, to avoid synchronising.
             check = False
             if bad_bands(problem.layout, ranges).any():
                 raise BadIndices
@@ -200,7 +200,7 @@ CHOOSE_RANGES, PRUNE = ChooseRanges(), Prune()
 
 @constant_result
 def _may_break_graph() -> bool:
-    """Whether torch.compile would accept a step that runs eagerly."""
+    """Whether torch.compile allows a graph break here, as it does without fullgraph=True."""
     from torch._dynamo import symbolic_convert
 
     tracer = getattr(symbolic_convert.tls, "current_tx", None)

@@ -93,7 +93,7 @@ class Sums(Operation):
     ) -> Sequence[Tensor | None]:
         am, lm = (incoming.new_empty(x.shape, dtype=x.dtype) for x in inputs[:2])
         unigram = None if inputs[2] is None else incoming.new_empty(am.shape[::2])
-        # The scores are not read again, so their gradients can describe them.
+        # The scores are not read again, so their gradients can supply the dtypes and addresses.
         sums = _pack_sums(problem.options, am, lm, unigram)
         BackwardCall(library, problem, buffers[0], incoming).write(
             sums, *map(address, (am, lm, unigram))
@@ -102,7 +102,7 @@ class Sums(Operation):
 
 
 class Arcs(Operation):
-    """The log-weight of all paths, which is minus their cost, from those of the arcs, px and py."""
+    """The total log-weight of all paths (minus the cost), from the arcs' log-weights px and py."""
 
     input_count = 2
 
@@ -168,7 +168,7 @@ def check_pair(lm: Tensor, am: Tensor) -> None:
 def log_unigram(lm: Tensor) -> Tensor:
     # A symbol that is -inf in every row would give logsumexp a NaN gradient.
     log_probs = lm.flatten(0, 1).log_softmax(1).clamp(min=torch.finfo(lm.dtype).min)
-    return log_probs.logsumexp(0)  # a softmax ignores the mean's divisor
+    return log_probs.logsumexp(0)  # a sum will do for the mean, since a log-softmax follows
 
 
 def sums_results(
@@ -181,7 +181,7 @@ def sums_results(
     if options.am_only_scale != 0 and lm.shape[0] == 0:
         options = options._replace(am_only_scale=0.0)  # no rows, so no unigram
     elif options.am_only_scale != 0:
-        # Widened first, so that the two parts of its gradient add up before they are rounded.
+        # Upcast first, so that the two parts of its gradient add up before they are rounded.
         lm = lm.to(real_dtype(lm.dtype))
         unigram = log_unigram(lm)
     return run(SUMS_LOSS, (am, lm, unigram), region_indices(symbols, boundary), options)
@@ -197,5 +197,7 @@ def arcs_results(
     indices = region_indices(None, boundary)
     arcs_layout(("px", "py"), px, py, indices.boundary)
     dtype = px.dtype if px.dtype == py.dtype else real_dtype(px.dtype, py.dtype)
-    options = Options(from_logits=False, topology=arcs_topology(px, py), occupancies=occupancies)
+    options = Options(
+        from_logits=False, topology=arcs_topology(px, py), px_py_occupancies=occupancies
+    )
     return run(GIVEN_ARCS, (px.to(dtype), py.to(dtype)), indices, options)

@@ -26,7 +26,7 @@ def _side_by_side(tokens: Tensor, durations: Tensor) -> Tensor | None:
     if (
         tokens.stride() != durations.stride()
         or durations.data_ptr() != tokens.data_ptr() + split * tokens.element_size()
-        or durations.storage_offset() != tokens.storage_offset() + split  # so, one storage
+        or durations.storage_offset() != tokens.storage_offset() + split  # not the same storage
         or tokens.stride(-1) != 1
     ):
         return None
@@ -35,7 +35,7 @@ def _side_by_side(tokens: Tensor, durations: Tensor) -> Tensor | None:
 
 
 def in_memory(inputs: Inputs) -> tuple[Tensor, Tensor | None]:
-    """The rows, and TDT's durations if they lie apart from them."""
+    """The rows, and TDT's duration logits unless they follow the tokens' in the same rows."""
     tokens, durations = inputs
     if durations is None:
         return readable(tokens), None
@@ -96,17 +96,17 @@ class Rows(Operation):
         rows, durations = in_memory(inputs)
         if rows.is_contiguous():
             gradient = torch.empty_like(rows)
-        else:  # The gradient overwrites the copy that logits need anyway.
+        else:  # Logits must be copied to be contiguous, so the gradient can overwrite that copy.
             is_read = problem.options.from_logits
             rows = gradient = rows.contiguous() if is_read else rows.new_empty(rows.shape)
-        apart = None if durations is None else durations.new_empty(durations.shape)
-        # The durations are not read again, so any address will do to say that they are apart.
-        sizes, second = (0, problem.layout.rows(), rows.shape[-1], 0), address(apart)
+        separate = None if durations is None else durations.new_empty(durations.shape)
+        # Non-null flags a separate tensor of durations. It is not read, so its gradient can serve.
+        sizes, second = (0, problem.layout.rows(), rows.shape[-1], 0), address(separate)
         backward = BackwardCall(library, problem, buffers[0], incoming)
         backward.write(pack_rows(rows.data_ptr(), 0, second, *sizes), gradient.data_ptr(), second)
-        if inputs[1] is not None and apart is None:
+        if inputs[1] is not None and separate is None:
             return gradient[..., : problem.vocabulary], gradient[..., problem.vocabulary :]
-        return gradient, apart
+        return gradient, separate
 
 
 ROWS_LOSS = Rows()

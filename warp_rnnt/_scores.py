@@ -1,4 +1,4 @@
-"""The one place where fused logits are recognised. Every operation on scores begins here."""
+"""The one place where fused logits are recognised. Every operation on scores calls `resolve`."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ RealScores = Tuple[Tensor, Optional[Tensor]]
 
 
 class JointParts(NamedTuple):
-    """The joint network whose output some fused logits are."""
+    """The joint network that some fused logits are the output of."""
 
     encoder: Tensor  # (N, T, H)
     predictor: Tensor  # (N, U+1, H)
     weight: Tensor  # (V + D, H)
     bias: Tensor | None
-    seed: Tensor | None  # of the dropout mask, counted from these logits' first cell
+    seed: Tensor | None  # of the dropout mask, offset to the first cell if the logits are a slice
     activation: str
     tanh_from: int
     dropout: float
@@ -32,7 +32,7 @@ class JointParts(NamedTuple):
 
     @property
     def dtype(self) -> torch.dtype:
-        """In which the layer is multiplied."""
+        """The dtype of the output layer's matmul."""
         return self.autocast or self.encoder.dtype
 
     def options(self, options: Options) -> Options:
@@ -47,7 +47,7 @@ class JointParts(NamedTuple):
         )
 
     def results(self, indices: Indices, options: Options) -> list[Tensor]:
-        """A loss's or an alignment's, through the fused joint."""
+        """The results of a loss or an alignment, computed by the fused joint."""
         with autocast_to(self.encoder.device, self.autocast):
             return _joint.results(self[:4], indices, self.options(options), self.seed)
 
@@ -66,7 +66,7 @@ def is_fused(scores: Any) -> bool:
 def resolve(
     scores: Tensor, durations: Tensor | None, options: Options, takes_hat: bool = True
 ) -> JointParts | RealScores:
-    """The joint's parts if these are fused logits that `options` fit, and else real tensors.
+    """The joint's parts if these are fused logits that suit `options`, or else real tensors.
 
     Args:
         takes_hat: Whether the operation can normalise rows as HAT's.
@@ -79,5 +79,5 @@ def resolve(
 
 
 def built(scores: Any, cause: str, remedy: str) -> Any:
-    """The real tensor, for a call that cannot use a joint's parts. A warning then says why."""
+    """Computes fused logits in full, with a warning, for a call that needs a real tensor."""
     return scores._built(cause, remedy) if is_fused(scores) else scores

@@ -15,22 +15,22 @@ _WORD_CELLS, _WORD_INTS, _TALLY_INTS = 32, 2, 8  # as wrnnt_selection describes 
 
 class Selection(NamedTuple):
     cells: Tensor  # their indices in the layout, ascending
-    words: Tensor  # from which the kernels find a cell's place in that list
+    words: Tensor  # a bitmap with running counts, which gives a cell's index in `cells`
 
 
 def select(
     call: NativeCall,
     rule: int,
-    kept_rows: int = 0,
+    max_saved_rows: int = 0,
     costs: tuple[float, float] = (0.0, 0.0),
     marks: Tensor | None = None,
 ) -> Selection | None:
-    """The cells that one of wrnnt_selection's rules picks, if any. It waits for the device.
+    """The cells that one of wrnnt_selection's rules picks, if any. It synchronises a GPU.
 
     Args:
-        kept_rows: If the forward pass gets no more cells than this, it keeps their tile.
+        max_saved_rows: If no more cells than this are selected, the forward pass saves their tile.
         costs: For UNPROVEN: wrnnt_selection's round_cost and cell_cost.
-        marks: For MARKED: a dense bool for each cell of the layout.
+        marks: For MARKED: a contiguous tensor with a bool for each cell of the layout.
     """
     layout, device = call.problem.layout, call.library.device
     if layout.utterances == 0:
@@ -45,5 +45,7 @@ def select(
     if count == 0:
         return None
     cells = words.new_empty(count)
-    call.run("list_selected", pack_selection(*memory, cells.data_ptr(), *rest, count <= kept_rows))
+    call.run(
+        "list_selected", pack_selection(*memory, cells.data_ptr(), *rest, count <= max_saved_rows)
+    )
     return Selection(cells, words)

@@ -1,4 +1,4 @@
-"""One side of an objective: logits that the library reads a tile of cells at a time."""
+"""Gives the library one side's logits for `arcs` or the KL divergence, a tile at a time."""
 
 from __future__ import annotations
 
@@ -17,18 +17,18 @@ from ._slow_path import read_rows
 from ._tensors import dense, readable
 from ._tiles import JointGradient, Tiles
 
-# Elements in a tile that is copied. A CPU wants it near its cache, and a GPU wants few launches.
+# Elements in a tile that is copied. It should fit a CPU's cache, or need few kernel launches.
 _CPU_ELEMENTS, _GPU_ELEMENTS = 2**21, 2**25
 
 
-class Side:
-    """The logits of the selected cells, for one pass. `dtype` is what the library is to read."""
+class LogitsReader:
+    """Supplies the selected cells' logits for one pass, and collects their gradient."""
 
-    most_rows = MAX_INDEX  # in a tile
+    max_rows = MAX_INDEX  # in a tile
     selection: Selection | None = None  # None is every cell
 
     def start(self, selection: Selection | None, rows: int) -> None:
-        """Tiles then come in order, each with `rows` cells but the last."""
+        """Call it first. Then ask for tiles in order, all but the last with `rows` cells."""
         self.selection = selection
 
     def tile(self, first: int, count: int) -> bytes:
@@ -36,10 +36,10 @@ class Side:
         raise NotImplementedError
 
     def take_gradient(self) -> None:
-        """Once the library has written the tile's."""
+        """Collects the current tile's gradient, once the library has written it."""
 
     def gradients(self) -> Sequence[Tensor | None]:
-        """Of the side's five inputs, after the last tile."""
+        """The gradients of the side's five inputs, after the last tile."""
         raise NotImplementedError
 
     def _packed(self, arrays: Inputs, first_row: int, first: int, count: int) -> bytes:
@@ -56,7 +56,7 @@ class Side:
         return pack_logits(rows, listed, durations, *sizes, *gradients)
 
 
-class LogitsInPlace(Side):
+class LogitsInPlace(LogitsReader):
     """Real logits of every cell, which the library reads where they are."""
 
     def __init__(self, inputs: Inputs, with_gradient: bool) -> None:
@@ -79,7 +79,7 @@ class LogitsInPlace(Side):
         return rows, durations, None, None, None
 
 
-class CopiedLogits(Side):
+class CopiedLogits(LogitsReader):
     """Real logits of which only some cells are wanted, or whose other side has another dtype."""
 
     def __init__(self, inputs: Inputs, with_gradient: bool, dtype: torch.dtype) -> None:
@@ -87,7 +87,7 @@ class CopiedLogits(Side):
         self.totals = [x.new_zeros(x.shape) for x in self.logits if with_gradient and x is not None]
         self.dtype = dtype
         elements = _GPU_ELEMENTS if inputs[0].is_cuda else _CPU_ELEMENTS
-        self.most_rows = max(elements // inputs[0].shape[-1], 1)
+        self.max_rows = max(elements // inputs[0].shape[-1], 1)
 
     def tile(self, first: int, count: int) -> bytes:
         if self.selection is None:
@@ -110,29 +110,31 @@ class CopiedLogits(Side):
         return [*self.totals, *[None] * (SIDE_INPUTS - len(self.totals))]
 
 
-def real_logits(inputs: Inputs, with_gradient: bool, dtype: torch.dtype, is_whole: bool) -> Side:
-    """`is_whole` says that the pass takes every cell, padding included."""
-    if is_whole and inputs[0].dtype == dtype:
+def real_logits(
+    inputs: Inputs, with_gradient: bool, dtype: torch.dtype, has_all_cells: bool
+) -> LogitsReader:
+    """The reader for a tensor of logits. `has_all_cells` includes the padding."""
+    if has_all_cells and inputs[0].dtype == dtype:
         return LogitsInPlace(inputs, with_gradient)
     return CopiedLogits(inputs, with_gradient, dtype)
 
 
-class JointLogits(Side):
-    """`call` has this joint's own options and dtype."""
+class JointLogits(LogitsReader):
+    """Logits that a joint computes, to be read as `dtype`. `call` has the joint's own dtype."""
 
     current: Any  # the tile
-    logits: Any  # its logits, or their copy
+    logits: Any  # its logits, or their copy in `dtype`
 
     def __init__(
         self, call: NativeCall, inputs: Inputs, needed: Sequence[bool], dtype: torch.dtype
     ) -> None:
         self.tiles, self.dtype = Tiles(call, inputs), dtype
         self.gradient = JointGradient(inputs, needed) if any(needed) else None
-        # A copy in a wider dtype takes up to four times the tile's memory.
-        self.most_rows = max(self.tiles.most_rows // (1 if dtype == self.tiles.dtype else 4), 1)
+        # A copy in float32 or float64 takes up to four times the tile's memory.
+        self.max_rows = max(self.tiles.max_rows // (1 if dtype == self.tiles.dtype else 4), 1)
 
     def start(self, selection: Selection | None, rows: int) -> None:
-        self.selection, self.tiles.most_rows = selection, rows
+        self.selection, self.tiles.max_rows = selection, rows
         self.made = self.tiles.make(selection)
 
     def tile(self, first: int, count: int) -> bytes:

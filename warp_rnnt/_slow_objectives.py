@@ -23,13 +23,13 @@ from ._slow_path import (
     SlowJoint,
     SlowRows,
     SlowTile,
+    collapse,
     in_float64,
     offset_for,
     plain_torch,
     read_tiles,
     refuse_capture,
     selected_cells,
-    shorten,
 )
 from ._tensors import CPU, dense, float64_device
 
@@ -49,7 +49,7 @@ def _kind(side: Inputs) -> SlowJoint | SlowRows:
 
 
 def _sources(inputs: Inputs, tile: SlowTile) -> list[Tensor | None]:
-    """For each input, the row that each cell reads. None if each reads all of it."""
+    """For each input, the row that each cell reads, or None if every cell reads all of it."""
     each = [(*_kind(side).sources(tile), None, None, None) for side in sides_of(inputs)]
     return [rows for side in each for rows in side[:SIDE_INPUTS]]
 
@@ -58,10 +58,10 @@ def _logits(problem: Problem, parts: Inputs, tile: SlowTile) -> list[list[Tensor
     """For each side, the tokens' logits and then any durations'."""
     sides, split = [], problem.vocabulary
     for side, options in zip(sides_of(parts), side_options(problem.options)):
-        rows, apart = side[:2]
+        rows, separate = side[:2]
         if is_joint(side):
-            rows, apart = _JOINT.logits(replace(problem, options=options), side, tile), None
-        both = [rows[:, :split], rows[:, split:] if apart is None else apart]
+            rows, separate = _JOINT.logits(replace(problem, options=options), side, tile), None
+        both = [rows[:, :split], rows[:, split:] if separate is None else separate]
         sides.append(both if options.durations else both[:1])
     return sides
 
@@ -141,12 +141,14 @@ class SlowArcs(SlowObjective):
 
     def values(self, problem: Problem, sides: list[list[Tensor]], tile: SlowTile) -> Tensor:
         tokens, *durations = sides[0]
-        short = shorten(problem, tokens, tile)
+        collapsed = collapse(problem, tokens, tile)
         if problem.options.hat:
-            choice = _log_softmax(torch.cat([short[:, :1], torch.zeros_like(short[:, :1])], 1))
-            arcs = torch.cat([choice[:, :1], choice[:, 1:] + _log_softmax(short[:, 1:])], 1)
+            choice = _log_softmax(
+                torch.cat([collapsed[:, :1], torch.zeros_like(collapsed[:, :1])], 1)
+            )
+            arcs = torch.cat([choice[:, :1], choice[:, 1:] + _log_softmax(collapsed[:, 1:])], 1)
         else:
-            arcs = _log_softmax(short)
+            arcs = _log_softmax(collapsed)
         blank, label, rest = arcs.split(1, 1)
         label = torch.where(
             tile.label.to(arcs.device)[:, None] == problem.blanks()[0], blank, label

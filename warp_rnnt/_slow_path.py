@@ -1,12 +1,12 @@
 """The losses on a device that has no kernels: torch makes the arcs, and the CPU library sums them.
 
-On the device, a tile of cells at a time, each row of scores is cut to a few columns that have the
-same softmax:
+On the device, a tile of cells at a time, each row of scores is collapsed to a few columns that have
+the same softmax:
 
     blank, label, the log-sum-exp of all other tokens, any big blanks, any of TDT's durations
 
-The library computes the loss of these short rows, with all its options and checks. In the backward
-pass it gives their gradient, and autograd carries that back to the inputs.
+The library computes the loss of these collapsed rows, with all its options and checks. In the
+backward pass it gives their gradient, and autograd carries that back to the inputs.
 """
 
 from __future__ import annotations
@@ -23,27 +23,27 @@ from torch.nn.functional import linear
 
 from ._abi import OCCUPIED, REACHABLE, pack_rows
 from ._calls import BackwardCall, ForwardCall, NativeCall, traced_buffer
-from ._hidden import activate, cell_place, drop
+from ._hidden import activate_columns, cell_place, drop
 from ._library import Library
 from ._operation import Implementation
 from ._options import GATHERED, big_blanks_of
 from ._problem import ROWS, SUMS, Indices, Inputs, Problem, real_dtype, sum_scale
 from ._tensors import CPU, dense, float64_device, is_capturing, readable
 
-_LABEL, _REST, _BIG_BLANKS = 1, 2, 3  # columns of a short row, after the blank's
-# Elements in a tile. A CPU wants it near its cache, and other devices want few launches.
+_LABEL, _REST, _BIG_BLANKS = 1, 2, 3  # columns of a collapsed row, after the blank's
+# Elements in a tile. It should fit a CPU's cache, or on other devices need few kernel launches.
 _CPU_ELEMENTS, _DEVICE_ELEMENTS = 2**21, 2**25
-_COPIES = 8  # of a tile, that torch and autograd may hold at once
+_COPIES = 8  # how many tensors of a tile's size torch and autograd may hold at once
 
 
 class SlowTile(NamedTuple):
-    """For each of some cells, on the inputs' device."""
+    """Indices with an entry for each of a tile's cells, on the inputs' device."""
 
     cell: Tensor
     utterance: Tensor
-    frame: Tensor  # counted through the padded batch
-    position: Tensor  # likewise
-    label: Tensor  # its column, or -1
+    frame: Tensor  # utterance * T + t
+    position: Tensor  # utterance * (U+1) + u
+    label: Tensor  # the next label's column, or -1 after the last
 
 
 _Sources = Callable[[SlowTile], Sequence[Optional[Tensor]]]
@@ -54,12 +54,12 @@ def in_float64(tensor: Tensor) -> Tensor:
 
 
 def offset_for(peak: Tensor) -> Tensor:
-    """What to subtract from a row, so that one of -inf does not become NaN."""
+    """What to subtract from a row: its maximum, or 0 if that is -inf, which would give NaN."""
     return peak.masked_fill(peak == -math.inf, 0)
 
 
-def shorten(problem: Problem, tokens: Tensor, tile: SlowTile) -> Tensor:
-    """The short rows of (cells, vocabulary) scores."""
+def collapse(problem: Problem, tokens: Tensor, tile: SlowTile) -> Tensor:
+    """The collapsed rows of (cells, vocabulary) scores."""
     label, blanks = tile.label.to(tokens.device)[:, None], problem.blanks()
     blank, *big_blanks = (torch.full_like(label, column) for column in blanks)
     # The library takes a label that is also a blank from that blank's column.
@@ -67,23 +67,24 @@ def shorten(problem: Problem, tokens: Tensor, tile: SlowTile) -> Tensor:
     columns = torch.cat(
         [blank, label.masked_fill(unused[:, None], blanks[0]), blank, *big_blanks], 1
     )
-    short = in_float64(tokens.gather(1, columns))
-    short[:, _LABEL].masked_fill_(unused.to(short.device), -math.inf)
+    collapsed = in_float64(tokens.gather(1, columns))
+    collapsed[:, _LABEL].masked_fill_(unused.to(collapsed.device), -math.inf)
     if not problem.options.from_logits:
-        return short
+        return collapsed
     others = tokens.scatter(1, columns[:, _LABEL:_REST], -math.inf)
     others.index_fill_(1, columns.new_tensor(blanks), -math.inf)
     peak = others.detach().max(1)[0]
     total = in_float64(others.sub_(offset_for(peak)[:, None]).exp_().sum(1))
-    short[:, _REST] = in_float64(peak)
-    # A softmax ignores an offset, and a large one would swallow the logarithm. HAT's has no blank.
-    in_softmax = short[:, int(problem.options.hat) :]
+    collapsed[:, _REST] = in_float64(peak)
+    # Subtract the maximum first: added to a large logit, log(total) would be lost to rounding.
+    # HAT's softmax leaves out the blank.
+    in_softmax = collapsed[:, int(problem.options.hat) :]
     in_softmax -= offset_for(in_softmax.detach().max(1, keepdim=True)[0])
-    short[:, _REST] += (total + (total == 0)).log()
-    return short
+    collapsed[:, _REST] += (total + (total == 0)).log()
+    return collapsed
 
 
-def _short_problem(problem: Problem) -> Problem:
+def _collapsed_problem(problem: Problem) -> Problem:
     durations = list(big_blanks_of(problem.options).values())
     columns = range(_BIG_BLANKS, _BIG_BLANKS + len(durations))
     options = problem.options._replace(
@@ -102,26 +103,28 @@ def _short_problem(problem: Problem) -> Problem:
     )
 
 
-def _short_labels(problem: Problem, labels: Tensor) -> Tensor:
-    """Their columns in the short rows. A bad label stays bad, for the library to find."""
-    short = torch.full_like(labels, _LABEL)
-    short.masked_fill_((labels < 0) | (labels >= problem.vocabulary), -1)
+def _collapsed_labels(problem: Problem, labels: Tensor) -> Tensor:
+    """Their columns in the collapsed rows. A bad label stays bad, for the library to find."""
+    collapsed = torch.full_like(labels, _LABEL)
+    collapsed.masked_fill_((labels < 0) | (labels >= problem.vocabulary), -1)
     for i, blank in enumerate(problem.blanks()):
-        short.masked_fill_(labels == blank, i and _BIG_BLANKS + i - 1)
-    return short
+        collapsed.masked_fill_(labels == blank, i and _BIG_BLANKS + i - 1)
+    return collapsed
 
 
 def _host_buffer(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """For what goes to or from `device`. torch reuses pinned memory, and copies it faster."""
+    """A CPU tensor for copies to or from `device`. For a GPU it is pinned, which is faster."""
     return torch.empty(shape, dtype=dtype, device=CPU, pin_memory=device.type == "cuda")
 
 
-def _on_host(short: Tensor) -> Tensor:
-    return _host_buffer(short.shape, short.dtype, short.device).copy_(short.detach())
+def _on_host(collapsed: Tensor) -> Tensor:
+    return _host_buffer(collapsed.shape, collapsed.dtype, collapsed.device).copy_(
+        collapsed.detach()
+    )
 
 
 def selected_cells(call: NativeCall, rule: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Some cells' indices, and on `device` a row of a SlowTile's fields for each."""
+    """The indices of the cells that `rule` picks, and on `device` each one's SlowTile fields."""
     cells, count = _host_buffer([call.problem.layout.rows()], torch.int32, device), ctypes.c_int()
     places = _host_buffer([len(cells), len(SlowTile._fields)], torch.int32, device)
     rule_address = ctypes.byref(ctypes.c_int(rule))
@@ -129,8 +132,8 @@ def selected_cells(call: NativeCall, rule: int, device: torch.device) -> tuple[T
     return cells[: count.value], places[: count.value].to(device)
 
 
-def _listed(short: Tensor, cells: Tensor) -> bytes:
-    return pack_rows(short.data_ptr(), cells.data_ptr(), 0, 0, *short.shape, 0)
+def _listed(collapsed: Tensor, cells: Tensor) -> bytes:
+    return pack_rows(collapsed.data_ptr(), cells.data_ptr(), 0, 0, *collapsed.shape, 0)
 
 
 def refuse_capture(device: torch.device) -> None:
@@ -160,7 +163,7 @@ def plain_torch(device: torch.device, with_autograd: bool) -> Iterator[None]:
 def read_tiles(
     problem: Problem, inputs: Inputs, labels: Tensor, places: Tensor, sources: _Sources
 ) -> Iterator[tuple[slice, SlowTile, list[Any]]]:
-    """Some of the cells at a time, with where they lie and what they read."""
+    """Yields each tile's slice of `places`, its indices, and the inputs' rows that it uses."""
     device, budget = inputs[0].device, problem.options.memory_budget
     columns = torch.cat([labels, labels.new_full((1,), -1)]).to(device)
     elements = _CPU_ELEMENTS if device == CPU else _DEVICE_ELEMENTS
@@ -179,23 +182,23 @@ def read_tiles(
         yield slice(first, first + step), tile, parts
 
 
-class _ShortRows(Implementation):
-    """A subclass says which of its inputs' rows a cell reads, and what it makes of them."""
+class _CollapsedLoss(Implementation):
+    """A loss through collapsed rows. A subclass says how to compute those from its inputs."""
 
     buffer_count = 2
 
     def sources(self, tile: SlowTile) -> Sequence[Tensor | None]:
-        """For each input, the row that each cell reads. None if each reads all of it."""
+        """For each input, the row that each cell reads, or None if every cell reads all of it."""
         raise NotImplementedError
 
-    def short_rows(self, problem: Problem, parts: Inputs, tile: SlowTile, limit: Any) -> Tensor:
-        """From what the cells read. `limit` is for `_with_durations`."""
+    def collapsed_rows(self, problem: Problem, parts: Inputs, tile: SlowTile, limit: Any) -> Tensor:
+        """`parts` are the rows that `sources` picks. `limit` is for `_with_durations`."""
         raise NotImplementedError
 
     def new_buffers(self, problem: Problem, device: torch.device) -> list[Tensor]:
-        """The library's, and the labels."""
+        """The library's saved buffer, and the labels."""
         labels = torch.empty(problem.layout.labels, dtype=torch.int64, device=CPU)
-        return [traced_buffer(_short_problem(problem), CPU), labels]
+        return [traced_buffer(_collapsed_problem(problem), CPU), labels]
 
     def forward(
         self, library: Library, problem: Problem, inputs: Inputs, indices: Indices, buffers: Inputs
@@ -208,16 +211,18 @@ class _ShortRows(Implementation):
             labels.fill_(1)
         else:
             labels.copy_(dense(indices.labels).flatten())
-        indices = indices._replace(labels=_short_labels(problem, labels))
-        forward = ForwardCall(library, _short_problem(problem), indices, lattice)
+        indices = indices._replace(labels=_collapsed_labels(problem, labels))
+        forward = ForwardCall(library, _collapsed_problem(problem), indices, lattice)
         forward.add(None)
         cells, places = selected_cells(forward, REACHABLE, device)
         with plain_torch(device, with_autograd=False):
             tiles = read_tiles(problem, inputs, labels, places, self.sources)
-            pieces = [self.short_rows(problem, parts, tile, None) for _, tile, parts in tiles]
-        short = _on_host(torch.cat(pieces)) if pieces else None
+            pieces = [self.collapsed_rows(problem, parts, tile, None) for _, tile, parts in tiles]
+        collapsed = _on_host(torch.cat(pieces)) if pieces else None
         del pieces
-        results = forward.finish(None if short is None else _listed(short, cells), problem.dtype)
+        results = forward.finish(
+            None if collapsed is None else _listed(collapsed, cells), problem.dtype
+        )
         real = real_dtype(problem.dtype)
         results = [(x.to(real) if x.is_floating_point() else x).to(device) for x in results]
         return results, [lattice, labels]
@@ -232,7 +237,7 @@ class _ShortRows(Implementation):
         needed: Sequence[bool],
     ) -> Sequence[Tensor | None]:
         backward = BackwardCall(
-            library, _short_problem(problem), buffers[0], incoming.cpu().double()
+            library, _collapsed_problem(problem), buffers[0], incoming.cpu().double()
         )
         cells, places = selected_cells(backward, OCCUPIED, incoming.device)
         clamp = problem.options.clamp
@@ -241,12 +246,12 @@ class _ShortRows(Implementation):
             for some, tile, parts in read_tiles(problem, inputs, buffers[1], places, self.sources):
                 limit = clamp * incoming.detach().abs()[tile.utterance, None] if clamp else None
                 leaves = [parts[i].requires_grad_() for i in totals]
-                short = self.short_rows(problem, parts, tile, limit)
-                rows = _on_host(short)
+                collapsed = self.collapsed_rows(problem, parts, tile, limit)
+                rows = _on_host(collapsed)
                 backward.write(_listed(rows, cells[some]), rows.data_ptr())  # in place
-                rows = rows.to(short.device)
-                found = torch.autograd.grad(short, leaves, rows, allow_unused=True)
-                spoiled = torch.isnan(rows[:, :1])
+                rows = rows.to(collapsed.device)
+                found = torch.autograd.grad(collapsed, leaves, rows, allow_unused=True)
+                is_nan = torch.isnan(rows[:, :1])
                 for (i, total), gradient in zip(totals.items(), found):
                     source = self.sources(tile)[i]
                     if gradient is None:  # of am or lm, if its share is 0
@@ -254,8 +259,8 @@ class _ShortRows(Implementation):
                     if source is None:
                         total += gradient
                         continue
-                    if spoiled.any():  # A NaN cost spoils whole rows, and not just their arcs.
-                        gradient = gradient.masked_fill(spoiled.to(total.device), math.nan)
+                    if is_nan.any():  # As in the kernels, a NaN cost gives whole rows of NaN.
+                        gradient = gradient.masked_fill(is_nan.to(total.device), math.nan)
                     self.add_rows(total.view(-1, total.shape[-1]), source, gradient)
         return [totals.get(i) for i in range(len(inputs))]
 
@@ -267,7 +272,7 @@ class _ShortRows(Implementation):
 
 
 def add_rows(total: Tensor, rows: Tensor, values: Tensor) -> None:
-    """By whichever of torch's two ways sums in a fixed order on this device."""
+    """`total[rows] += values`, by the torch operator that is deterministic on this device."""
     if total.is_cuda:
         total.index_put_((rows,), values, accumulate=True)
     else:
@@ -275,7 +280,7 @@ def add_rows(total: Tensor, rows: Tensor, values: Tensor) -> None:
 
 
 def read_rows(tensor: Tensor, rows: Tensor) -> Tensor:
-    """By their index among all its rows. A strided tensor is not copied whole."""
+    """`tensor.flatten(0, -2)[rows]`, without copying all of a tensor that is not contiguous."""
     if tensor.is_contiguous():
         return tensor.view(-1, tensor.shape[-1]).index_select(0, rows)
     index = []
@@ -286,23 +291,23 @@ def read_rows(tensor: Tensor, rows: Tensor) -> Tensor:
 
 
 def _with_durations(
-    problem: Problem, rows: Tensor, apart: Any, tile: SlowTile, limit: Any
+    problem: Problem, rows: Tensor, separate: Any, tile: SlowTile, limit: Any
 ) -> Tensor:
-    """The short rows of whole rows of scores. `limit` bounds each row's gradient for the tokens."""
+    """Collapses rows, and appends any durations. `limit` clamps the tokens' gradient."""
     tokens, durations = rows[:, : problem.vocabulary], rows[:, problem.vocabulary :]
     if limit is not None:
         tokens.register_hook(lambda gradient: torch.max(torch.min(gradient, limit), -limit))
-    short = shorten(problem, tokens, tile)
+    collapsed = collapse(problem, tokens, tile)
     if problem.options.durations is None:
-        return short
-    return torch.cat([short, in_float64(durations if apart is None else apart)], 1)
+        return collapsed
+    return torch.cat([collapsed, in_float64(durations if separate is None else separate)], 1)
 
 
-class SlowRows(_ShortRows):
+class SlowRows(_CollapsedLoss):
     def sources(self, tile: SlowTile) -> Sequence[Tensor | None]:
         return tile.cell, tile.cell
 
-    def short_rows(self, problem: Problem, parts: Inputs, tile: SlowTile, limit: Any) -> Tensor:
+    def collapsed_rows(self, problem: Problem, parts: Inputs, tile: SlowTile, limit: Any) -> Tensor:
         return _with_durations(problem, parts[0], parts[1], tile, limit)
 
     # Each row has one cell, so nothing is summed, and half precision needs no float32 copy.
@@ -313,19 +318,16 @@ class SlowRows(_ShortRows):
         total[rows] = gradient.to(total.dtype)
 
 
-class SlowJoint(_ShortRows):
+class SlowJoint(_CollapsedLoss):
     def sources(self, tile: SlowTile) -> Sequence[Tensor | None]:
         return tile.frame, tile.position, None, None, None
 
-    def short_rows(self, problem: Problem, parts: Inputs, tile: SlowTile, limit: Any) -> Tensor:
+    def collapsed_rows(self, problem: Problem, parts: Inputs, tile: SlowTile, limit: Any) -> Tensor:
         return _with_durations(problem, self.logits(problem, parts, tile), None, tile, limit)
 
     def logits(self, problem: Problem, parts: Inputs, tile: SlowTile) -> Tensor:
         (encoder, predictor, weight, bias, seed), options = parts, problem.options
-        sums, split = encoder + predictor, options.tanh_from
-        units = activate(options.activation, sums[:, :split])
-        if split < sums.shape[1]:
-            units = torch.cat([units, sums[:, split:].tanh()], 1)
+        units = activate_columns(options.activation, encoder + predictor, options.tanh_from)
         if seed is not None:
             n, layout = tile.utterance, problem.layout
             frame, position = tile.frame - n * layout.frames, tile.position - n * layout.positions
@@ -333,11 +335,11 @@ class SlowJoint(_ShortRows):
         return linear(units, weight, bias)
 
 
-class SlowSums(_ShortRows):
+class SlowSums(_CollapsedLoss):
     def sources(self, tile: SlowTile) -> Sequence[Tensor | None]:
         return tile.frame, tile.position, None
 
-    def short_rows(self, problem: Problem, parts: Inputs, tile: SlowTile, limit: Any) -> Tensor:
+    def collapsed_rows(self, problem: Problem, parts: Inputs, tile: SlowTile, limit: Any) -> Tensor:
         """The mix of three log-softmaxes, as log-weights."""
         am, lm = in_float64(parts[0]), in_float64(parts[1])
         unigram = 0 if parts[2] is None else in_float64(parts[2])
@@ -349,14 +351,14 @@ class SlowSums(_ShortRows):
         )
         for scale, left, right in terms:
             if scale != 0:  # 0 times -inf would be NaN
-                short = shorten(problem, left + right, tile)
-                no_arcs = (short == -math.inf).all(1, keepdim=True)
-                mixed = mixed + scale * short.log_softmax(1).masked_fill(no_arcs, -math.inf)
+                collapsed = collapse(problem, left + right, tile)
+                no_arcs = (collapsed == -math.inf).all(1, keepdim=True)
+                mixed = mixed + scale * collapsed.log_softmax(1).masked_fill(no_arcs, -math.inf)
         return mixed
 
 
 class OnTheCpu(Implementation):
-    """For an operation whose inputs are already as small as arcs."""
+    """Runs an operation on CPU copies of its inputs, which have only a number for each arc."""
 
     def __init__(self, implementation: Implementation) -> None:
         self.implementation, self.buffer_count = implementation, implementation.buffer_count

@@ -1,4 +1,4 @@
-"""Checks on single tensors, and the way from whatever passes for one to memory that C can read."""
+"""Checks on single tensors, and their conversion to plain memory that C can read."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ CPU = torch.device("cpu")
 ORDINARY = frozenset([Tensor, torch.nn.Parameter])
 INDEX_DTYPES = (torch.int64, torch.int32)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-# A tensor without memory has the null address plus its offset. Most real addresses are far higher.
+# Without storage, data_ptr() is just the offset. So an address above this needs no further check.
 _LOW_ADDRESSES = 2**40
 
 
@@ -83,7 +83,10 @@ def as_indices(name: str, tensor: Tensor, are_lengths: bool = False) -> Tensor:
 
 
 def readable(tensor: Tensor) -> Tensor:
-    """The same values, in memory that holds just them. The strides may be any."""
+    """A tensor whose memory really holds its values, with any strides.
+
+    That is not so for a lazily negated view, a zero tensor, or an unfinished collective's result.
+    """
     if type(tensor) in ORDINARY:
         if tensor.data_ptr() >= _LOW_ADDRESSES and not _is_negated(tensor):
             return tensor
@@ -151,7 +154,7 @@ def _cuda_driver() -> ctypes.CDLL:
 
 
 def _ask_the_driver() -> bool:
-    """torch 1.10 and 1.11 can capture, but cannot tell."""
+    """torch 1.10 and 1.11 can capture a graph, but have no call to ask whether they are."""
     if not hasattr(torch.cuda, "CUDAGraph") or torch.version.cuda is None:
         return False
     stream, status = current_stream(torch.cuda.current_device()), ctypes.c_int(0)
@@ -165,7 +168,7 @@ stream_is_capturing: Callable[[], bool] = getattr(
 
 
 def is_capturing(device: torch.device) -> bool:
-    """Whether work on the device is going into a CUDA graph, so that nothing may wait for it."""
+    """Whether work on the device is going into a CUDA graph, so that nothing may synchronise."""
     return device.type == "cuda" and stream_is_capturing()
 
 

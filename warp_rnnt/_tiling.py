@@ -1,4 +1,4 @@
-"""How each kind of device takes the fused joint: the size of a tile, and when bounds pay."""
+"""The fused joint's tuning for each kind of device: the size of a tile, and when bounds pay."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ._options import Options
 
 # Widths are padded to this, for 16-byte loads and for BLAS's fast kernels.
 MULTIPLE = 8
-# Columns of ones after a tile's hidden units. With 16, rows still start on whole sectors.
+# Columns of ones after a tile's hidden units. With 16, rows keep their alignment to 32 bytes.
 ONES = 16
 _ELEMENT_BYTES = {torch.float32: 4, torch.float64: 8}
 # A cell's bounds take about as long as 32 columns of its row, and so does each duration's score.
@@ -23,12 +23,12 @@ class Tiling(NamedTuple):
 
     budget: int  # the default bytes of a tile
     for_gpu: bool  # pads the layer's outputs and a tile's rows, and multiplies in half precision
-    round_time: float  # of one round of choosing cells, however few they are
+    round_time: float  # of one round of selecting cells, however few they are
     cell_time: float  # of sweeping and checking one cell in a round
-    wide_speed: float  # of float32 and float64 products, beside those in half precision
+    full_precision_speed: float  # of float32 and float64 matmuls, relative to half precision
 
 
-# A GPU needs large tiles to hide its launches; a CPU does better with tiles near its cache.
+# A GPU needs large tiles to hide its kernel launches; a CPU is faster if they fit its cache.
 CPU_TILING = Tiling(16 << 20, False, 1e7, 1e3, 1.0)
 GPU_TILING = Tiling(384 << 20, True, 6e10, 8e4, 1 / 8)
 
@@ -42,9 +42,10 @@ def rounded_up(size: int, step: int = MULTIPLE) -> int:
 
 
 def tile_rows(weight: Tensor, dtype: torch.dtype, memory_budget: int | None) -> tuple[int, int]:
-    """The most cells in a tile, and the most in one that is kept for the backward pass.
+    """The most cells in a tile, and the most in one that is saved for the backward pass.
 
-    A kept tile spares making its logits again, but skips no cell. That pays only while it is small.
+    A saved tile need not be recomputed, but the backward pass can then skip none of its cells. So
+    only a small one is worth saving.
     """
     (outputs, width), tiling = weight.shape, tiling_for(weight)
     element = _ELEMENT_BYTES.get(dtype, 2)
@@ -61,6 +62,7 @@ def tile_rows(weight: Tensor, dtype: torch.dtype, memory_budget: int | None) -> 
 
 
 def _jumps(options: Options) -> int:
+    """How many TDT durations or big blanks there are."""
     return len(options.durations or ()) + len(options.big_blanks or ()) // 2
 
 
@@ -71,7 +73,7 @@ def may_bound(options: Options, vocabulary: int) -> bool:
 
 
 def round_costs(weight: Tensor, dtype: torch.dtype, options: Options) -> tuple[float, float]:
-    """wrnnt_selection's round_cost and cell_cost, which count rows of logits."""
+    """wrnnt_selection's round_cost and cell_cost, in units of one row of logits' time."""
     tiling = tiling_for(weight)
-    row_time = weight.numel() / (tiling.wide_speed if dtype in _ELEMENT_BYTES else 1)
+    row_time = weight.numel() / (tiling.full_precision_speed if dtype in _ELEMENT_BYTES else 1)
     return tiling.round_time / row_time, tiling.cell_time * (1 + _jumps(options) / 2) / row_time

@@ -11,11 +11,11 @@ import torch
 from losses import kinds
 
 import warp_rnnt
-from warp_rnnt import _library
 from warp_rnnt._install import installed
-from warp_rnnt._library import LIBRARIES, Library
+from warp_rnnt._library import LIBRARIES
 
 from . import build, stand_in
+from .library import EmulatedLibrary
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not build.POSSIBLE, reason=build.NEEDS)]
 CPU = torch.device("cpu")
@@ -30,7 +30,7 @@ def in_place_of_the_cpu(maker, image, threads, folder, monkeypatch):
     driver.emulator_limit_threads(threads)
     assert stand_in.bind(library, maker, path) == (0, "")
     assert stand_in.load(library, 2, image) == (0, "")
-    monkeypatch.setitem(LIBRARIES, CPU, Library(library, CPU, gpu=2))
+    monkeypatch.setitem(LIBRARIES, CPU, EmulatedLibrary(library, gpu_index=2))
     return driver
 
 
@@ -43,15 +43,16 @@ def jetson_nano(tmp_path, monkeypatch):
 @pytest.fixture(params=["cuda", "hip"])
 def registered(request, tmp_path, monkeypatch):
     """The blocks of pinned memory so far. A kernel that uses the host's address for one fails."""
-    maker, blocks, allocate = request.param, [], _library._host_memory
+    maker, blocks = request.param, []
     driver = in_place_of_the_cpu(maker, stand_in.IMAGES[maker], 1024, tmp_path, monkeypatch)
+    allocate = LIBRARIES[CPU].allocate_pinned
 
-    def allocate_and_register(size, pinned):
-        blocks.append(allocate(size, pinned))
+    def allocate_and_register(size):
+        blocks.append(allocate(size))
         driver.emulator_register(blocks[-1], size)
         return blocks[-1]
 
-    monkeypatch.setattr(_library, "_host_memory", allocate_and_register)
+    monkeypatch.setattr(LIBRARIES[CPU], "allocate_pinned", allocate_and_register)
     yield blocks
     driver.emulator_unregister_all()
 
@@ -76,7 +77,7 @@ def test_whichever_launch_fails_the_caller_is_told_why(jetson_nano):
 
 @pytest.mark.parametrize("on_host", [False, True], ids=["labels on the GPU", "labels on the CPU"])
 def test_flags_and_plans_in_pinned_memory_that_has_another_address(registered, on_host):
-    LIBRARIES[CPU].checks_on_host = on_host
+    LIBRARIES[CPU].indices_are_on_host = on_host
     batch = kinds.batch_for({})
     kinds.verify({}, batch, CPU)
     with pytest.raises(ValueError, match="labels"):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .._hidden import activate, cell_place
+from .._hidden import activate_columns, cell_place
 from .._scores import autocast_to
 from . import formula as formulas
 from .formula import Formula
@@ -56,9 +56,7 @@ def _rows(x: Formula, dtype: torch.dtype, n: Tensor, t: Tensor, u: Tensor) -> Te
     """(K, V), for K cells."""
     # Widened first, so that the gradients of a state's many cells add up before they are rounded.
     sums = formulas.wide(x.encoder)[n, t, 0] + formulas.wide(x.predictor)[n, 0, u]
-    units = activate(x.activation, sums[:, : x.tanh_from])
-    if x.tanh_from < sums.shape[1]:
-        units = torch.cat([units, sums[:, x.tanh_from :].tanh()], 1)
+    units = activate_columns(x.activation, sums, x.tanh_from)
     if x.mask is not None:
         units = x.mask.apply(units, cell_place(n, t, u))
     if x.weight is None:

@@ -66,7 +66,7 @@ def _options(
         topology=as_topology("rnnt_type", rnnt_type),
         delay_penalty=delay_penalty if delay_penalty > 0 else 0.0,
         allow_blank_label=True,
-        occupancies=return_grad,
+        px_py_occupancies=return_grad,
         **others,
     )
 

@@ -29,14 +29,14 @@ SIZES = [(40, 12), (33, 14), (5, 0)]
 
 def set_wide_products(monkeypatch, available):
     for module in _layer, _tiles:
-        monkeypatch.setattr(module, "has_wide_products", lambda *_: available)
+        monkeypatch.setattr(module, "has_float32_products", lambda *_: available)
 
 
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(device, monkeypatch):
     """Emulates on a CPU the half-precision matmul with float32 output that only a GPU has."""
     if device.type == "cuda":
-        if not _layer.has_wide_products(device, torch.float16):
+        if not _layer.has_float32_products(device, torch.float16):
             pytest.skip("this BLAS cannot multiply half matrices into float32")
         return
     real_mm = torch.mm

@@ -45,7 +45,8 @@ def tests(session: nox.Session) -> None:
     if " -m quick " in f" {' '.join(session.posargs)} ":
         _install(session, "quick")
     else:
-        _install(session, "test", "checkers", "extras", "toolchain", "release", "transformers")
+        groups = "test", "checkers", "extras", "toolchain", "release", "transformers", "parakeet"
+        _install(session, *groups)
     workers = ["--numprocesses=auto", "--dist=worksteal"]
     # torch's idle threads would otherwise spin on the other workers' cores.
     env = {"OMP_WAIT_POLICY": "passive"}

@@ -13,7 +13,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-import jiwer  # type: ignore[import-not-found]
+import jiwer
 import peft
 import torch
 import transformers
@@ -39,7 +39,7 @@ class DecodingTrainer(transformers.Trainer):  # type: ignore[misc]
 
 
 def keep_statistics(norm: torch.nn.Module, inputs: Any) -> None:
-    """A batch norm's new statistics would not be saved with the adapter."""
+    """Freezes batch norm statistics, since new ones would not be saved with the adapter."""
     norm.eval()
 
 
@@ -84,7 +84,7 @@ def main() -> None:
         return processor([x.samples for x in batch], [x.text for x in batch], sampling_rate=rate)
 
     def texts_of(tokens: Any) -> Any:
-        tokens[tokens < 0] = processor.tokenizer.pad_token_id  # Trainer joins batches with -100
+        tokens[tokens < 0] = processor.tokenizer.pad_token_id  # Trainer pads with -100
         return processor.batch_decode(tokens, skip_special_tokens=True)
 
     def word_error_rate(results: Any) -> dict[str, float]:

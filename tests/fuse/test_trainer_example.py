@@ -1,4 +1,4 @@
-"""examples/train_with_trainer.py, on a tiny random Parakeet. `nox -s transformers` runs this."""
+"""examples/train_with_trainer.py, on a tiny random Parakeet."""
 
 import re
 import runpy

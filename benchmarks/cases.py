@@ -1,4 +1,4 @@
-"""What a suite is made of. A suite is a module in suites/ with `cases(workloads, device)`.
+"""The parts of a benchmark. A suite is a module in suites/ with `cases(workloads, device)`.
 
 Cases and entrants are pickled and sent to each library's process, so their functions must be
 module-level ones, and must import the library under test only when called.
@@ -30,12 +30,12 @@ Errors = Tuple[float, Optional[float]]
 
 @dataclass(frozen=True)
 class Entrant:
-    """One way to compute a case, in the process of its library."""
+    """One implementation to time on a case. It runs in its library's worker process."""
 
     name: str
     library: str
     prepare: Callable[[Any, Any], Step]  # (case, inputs)
-    yardstick: bool = False  # It computes something else, and only its time counts.
+    yardstick: bool = False  # It computes something else for scale, so its result is not checked.
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Target:
     figure: str
     at_least: float = -math.inf
     at_most: float = math.inf
-    above_ms: float = 0.0  # It does not apply to shorter steps.
+    above_ms: float = 0.0  # The target applies only to steps that take longer than this.
 
 
 ACCURATE = Target("cost error", at_most=1e-6), Target("gradient error", at_most=1e-5)
@@ -95,13 +95,13 @@ class Case(abc.ABC):
     entrants: tuple[Entrant, ...]
     targets: tuple[Target, ...] = ()
     changing: bool = False  # Time many batches of the workload's N and V, each with a new shape.
-    labels_on_cpu: bool = False  # The lengths too.
+    labels_on_cpu: bool = False  # Keep the labels and both lengths on the CPU.
     baseline: str | None = None  # The earlier row that the figure "gain" compares with.
     threads: int | None = None
     host_only: bool = False  # Stop the clock when the step returns, without waiting for the GPU.
     rate_peers: bool = False  # Compare every entrant with float64, not only the first.
     over_release: float = NO_SLOWER  # The target for our time over the release's.
-    once: bool = False  # A step takes so long that the one which is checked is also the one timed.
+    once: bool = False  # For very slow steps: run only one, and both check and time it.
 
     @abc.abstractmethod
     def inputs(self, draw: Draw) -> Any: ...
@@ -111,7 +111,7 @@ class Case(abc.ABC):
         """Against float64: the worst relative error of a cost, and of a gradient in norm."""
 
     def missing(self) -> str | None:
-        """A file that the inputs need and that is not there, and where to get it."""
+        """The name of a missing input file, if any, and how to make it."""
         return None
 
     def note(self, inputs: Any) -> str:
@@ -123,7 +123,7 @@ class Case(abc.ABC):
         return self
 
     def checked(self) -> list[int]:
-        """The utterances that are worked out in float64, which is slow."""
+        """The utterances to check against the float64 reference, which is slow."""
         count = len(self.workload.sizes)
         return list(range(count)) if count <= 4 else [0, count - 1]
 
@@ -132,7 +132,7 @@ class Case(abc.ABC):
         return None
 
     def gradient_bytes(self) -> int | None:
-        """The size of the one gradient that extra memory is counted beyond."""
+        """The size of the input's gradient, which does not count as extra memory."""
         return None
 
 
@@ -145,7 +145,7 @@ def exact(scores: Tensor, integers: Sequence[Tensor], n: int, **options: Any) ->
 
 
 def relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """The worst of any pair, in norm. It is NaN if any is."""
+    """The largest relative error in norm over the pairs, or NaN if any is NaN."""
     errors = [
         (a.detach().to(e) - e).norm().cpu() / e.norm().cpu() for a, e in zip(actual, expected)
     ]
@@ -153,7 +153,7 @@ def relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> floa
 
 
 def replayed(entrant: Entrant, device: str) -> tuple[Entrant, ...]:
-    """The same step from a CUDA graph, where there is such a thing."""
+    """The same step replayed from a CUDA graph, on a device that has graphs."""
     return (Entrant("graph", OURS, partial(_capture, entrant)),) if device == "cuda" else ()
 
 
@@ -166,7 +166,7 @@ def _capture(entrant: Entrant, case: Case, inputs: Any) -> Step:
     with torch.cuda.graph(graph, stream=stream):
         result = step()
 
-    # A graph does not own its inputs. Freed, they would be overwritten, and time something else.
+    # Keep the inputs alive: a graph does not own them, and would replay on reused memory.
     def replay(_owner_of_inputs: Step = step) -> Result:
         graph.replay()
         return result

@@ -54,7 +54,7 @@ def main() -> None:
         parser.error(f"--rows must be among {', '.join(named)}")
     rows = [named[name] for name in arguments.rows]
     entered = dict.fromkeys(r["library"] for row in rows for r in row["results"].values())
-    libraries = [library for library in entered if library != "release"]  # which is no peer
+    libraries = [library for library in entered if library != "release"]  # our own, not a peer
 
     size = (1.4 + 2.2 * max(len(rows), 3), 1.1 + 0.3 * len(libraries))
     figure = Figure(figsize=size, layout="constrained")

@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-# The float64 reference is the tests'.
+# The float64 reference comes from tests/.
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 
 import torch
@@ -27,7 +27,7 @@ def main() -> None:
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     batch = random_batch([(4, 2)], 5, dtype=torch.float32, from_logits=True, device=device)
     logits, incoming = batch.scores.requires_grad_(), torch.ones(1, device=device)
-    # What any model has paid for before its first loss: autograd's threads, and its lazy imports.
+    # Start autograd's threads and lazy imports now, as any model has before its first loss.
     torch.autograd.grad(logits.sum().reshape(1), logits, incoming)[0].cpu()
     milliseconds = []
     for _ in range(2):

@@ -38,25 +38,25 @@ COMPILING = ("warprnnt-numba", "nemo", FLASH, TRITON, TURBO)
 # (scores, labels, frames_lengths, labels_lengths, blank=) -> (N,) costs
 Loss = Callable[..., Any]
 
-# A step must not pay for the import system, which takes as long as a launch.
+# Cached, since an import inside a timed step takes as long as a kernel launch.
 imported = functools.lru_cache(maxsize=None)(importlib.import_module)
 
 
 def load(library: str, folders: dict[str, str | None], device: str) -> str:
     """Imports a library into this process, which no other shares, and describes it.
 
-    `folders` has the places of the two libraries that have our import name.
+    `folders` says where our earlier release and warp-rnnt 0.7.0 are: both import as `warp_rnnt`.
     """
     folder = folders.get(library)
     if folder:
         sys.path.insert(0, folder)
-        os.environ.pop("WARP_RNNT_VARIANT", None)  # It names one of ours.
+        os.environ.pop("WARP_RNNT_VARIANT", None)  # It is meant for the version under test.
     elif library == OLD:
         raise ImportError("give its folder with --old-warp-rnnt")
     if library == OLD:
         # It asks pkg_resources for its version, and setuptools no longer ships that.
-        stand_in = sys.modules["pkg_resources"] = types.ModuleType("pkg_resources")
-        vars(stand_in)["get_distribution"] = lambda _: types.SimpleNamespace(version="0.7.0")
+        fake_module = sys.modules["pkg_resources"] = types.ModuleType("pkg_resources")
+        vars(fake_module)["get_distribution"] = lambda _: types.SimpleNamespace(version="0.7.0")
     if library in ("warprnnt-numba", "nemo"):
         numpy = imported("numpy")
         vars(numpy).setdefault("row_stack", numpy.vstack)  # Newer NumPy has dropped it.
@@ -69,7 +69,7 @@ def load(library: str, folders: dict[str, str | None], device: str) -> str:
 
 
 def ours(scores: Tensor, *integers: Tensor, from_logits: bool = True, **options: Any) -> Any:
-    # Log-probabilities are given as users give them: by default.
+    # Log-probabilities go in with the default `from_logits`, as users pass them.
     if from_logits:
         options["from_logits"] = True
     return imported("warp_rnnt").rnnt_loss(scores, *integers, **options)
@@ -87,11 +87,11 @@ class _Nothing(torch.autograd.Function):
 
 
 def nothing(scores: Tensor, *integers: Tensor, **options: Any) -> Any:
-    """An autograd Function that only allocates its results: the least that the host can spend."""
+    """An autograd Function that only allocates its results: a lower bound on host overhead."""
     return _Nothing.apply(scores)  # type: ignore[no-untyped-call]
 
 
-# These peers take no bfloat16, so each is given float32, and pays for that as its users do.
+# These peers take no bfloat16, so their time includes a cast to float32, as for their users.
 
 
 def old(scores: Tensor, *integers: Tensor, from_logits: bool = True, **options: Any) -> Any:
@@ -136,7 +136,7 @@ def sliced_tdt(library: str, logits: Tensor, *integers: Tensor, blank: int, **op
 
 
 def hidden_units(encoder: Tensor, predictor: Tensor, activation: str, dropout: float) -> Tensor:
-    """All (N, T, U+1, H) of them, with the activation in place, as in NeMo."""
+    """The (N, T, U+1, H) hidden units, with the activation in place, as in NeMo."""
     hidden = getattr(torch, f"{activation}_")(encoder[:, :, None] + predictor[:, None])
     return torch.nn.functional.dropout(hidden, dropout)
 
@@ -147,7 +147,7 @@ def ours_fused(*tensors: Tensor, **options: Any) -> Any:
 
 def flash(*tensors: Tensor, blank: int, activation: str, dropout: float) -> Any:
     encoder, predictor, weight, bias, *integers = tensors
-    # What the loss reads of NeMo's joint module.
+    # The attributes of NeMo's joint that the loss reads.
     joint = types.SimpleNamespace(
         joint_net=[types.SimpleNamespace(weight=weight, bias=bias, out_features=len(weight))],
         num_classes_with_blank=len(weight),
@@ -179,7 +179,7 @@ def turbo(*tensors: Tensor, blank: int, activation: str, dropout: float) -> Any:
 def turbo_kl(
     target: Tensor, *tensors: Tensor, blank: int, activation: str, dropout: float, symmetric: bool
 ) -> Any:
-    """The (N, T, U+1) KL to a second encoder's states, `target`, which share all the rest."""
+    """The (N, T, U+1) KL to the same joint run on a second encoder's states, `target`."""
     encoder, predictor, weight, bias, *integers = tensors
     predictor, labels, frames, counts = (torch.cat([x, x]) for x in (predictor, *integers))
     hidden = hidden_units(torch.cat([target, encoder]), predictor, activation, dropout)

@@ -19,7 +19,7 @@ from workloads import Workload
 
 Figures = Dict[str, Any]
 
-# How long one turn of a repeated shape lasts, unless three calls take longer.
+# How long a step is repeated for one timing, unless three calls take longer.
 TURN_SECONDS = 0.08
 
 
@@ -74,7 +74,7 @@ class Bench:
     def many_shapes(
         self, case: Case, entrant: Entrant, earlier: Sequence[Workload], timed: Sequence[Workload]
     ) -> Figures:
-        """After the `earlier` batches, the mean time of the `timed` ones, new and then seen."""
+        """Warms up on `earlier`, then times `timed` twice: as new shapes, and as seen ones."""
         steps = self._steps(case, entrant, [*earlier, *timed])
         times = []
         for batches in steps[: len(earlier)], steps[len(earlier) :], steps[len(earlier) :]:
@@ -133,7 +133,7 @@ class Bench:
         deadline = time.perf_counter() + TURN_SECONDS
         while not times or (times[0] < 0.25 and (len(times) < 3 or time.perf_counter() < deadline)):
             if self.on_gpu:
-                _cache_filler().sum()  # Reading evicts the input and leaves nothing to write back.
+                _cache_filler().sum()  # Flush L2 by reading, which leaves no dirty lines.
             self._synchronise()
             start = time.perf_counter()
             work()

@@ -77,7 +77,7 @@ def with_kernel(model: Any, batch: Batch) -> Any:
 
 
 def by_hand(model: Any, batch: Batch) -> Any:
-    """The least that a fused step can cost. It is right only for a plain nn.Linear head."""
+    """Calls the fused joint directly, to show `fuse`'s overhead. Needs a plain nn.Linear head."""
     config, head, labels = model.config, model.joint.head, batch["labels"]
     audio = model.get_audio_features(batch["input_features"], batch["attention_mask"])
     labels_lengths = (labels != config.pad_token_id).sum(-1)
@@ -120,8 +120,8 @@ def run_step(loss: Loss, model: Any, batch: Batch, optimizer: torch.optim.Optimi
 
 
 def measure(losses: dict[str, Loss], model: Any, batch: Batch, steps: int) -> dict[str, Step]:
-    """The losses take turns, so that a drift in the host's speed is shared among them."""
-    # A rate of 0 does all the work, and leaves every loss the same weights.
+    """Interleaves the losses' steps, so that a drift in the host's speed affects all alike."""
+    # With a learning rate of 0, AdamW does all its work and every loss sees the same weights.
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
     rounds = [
         [run_step(loss, model, batch, optimizer) for loss in losses.values()]

@@ -50,7 +50,7 @@ def record(
     inputs = processor([torch.cat(samples).numpy()], [" ".join(texts)], sampling_rate=RATE)
     features = inputs["input_features"].repeat(takes, 1, 1)
     for module in model.train(training).modules():
-        if isinstance(module, torch.nn.BatchNorm1d):  # So few utterances are no fair sample.
+        if isinstance(module, torch.nn.BatchNorm1d):  # too few utterances for batch statistics
             module.eval()
     if training:
         for take in features:
@@ -76,7 +76,7 @@ def main() -> None:
     transformers.set_seed(0)
     processor = transformers.AutoProcessor.from_pretrained(MODEL)
     model = transformers.ParakeetForTDT.from_pretrained(MODEL)
-    model.encoder.layerdrop = 0.0  # NeMo trained it without.
+    model.encoder.layerdrop = 0.0  # NeMo trained it without layerdrop.
     recorded = {
         "layer": {name: x.half() for name, x in model.joint.head.state_dict().items()},
         "15 s": record(model, processor, sentences[:3], TAKES, training=True),

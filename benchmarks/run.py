@@ -19,7 +19,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Callable
 
-# The float64 reference is the tests'. The checkout's root is not added: what is installed is timed.
+# For the float64 reference. The checkout's root is left off, so the installed package is timed.
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 
 import libraries
@@ -32,9 +32,9 @@ from workers import Failure, Worker
 from workloads import TRAINED, Workload, Workloads, at_least_one
 
 SUITES = sorted(path.stem for path in Path(__file__).with_name("suites").glob("[a-z]*.py"))
-# A slower peer gets one turn. Shorter steps vary with the host's scheduling.
+# A peer slower than this is timed once. Shorter steps vary with the host's scheduling.
 NOISY_MS = 10
-# Only a result that is plainly not the loss goes untimed: float32 peers drift far on long input.
+# A result with a larger relative error is not timed. Float32 peers drift far on long input.
 WRONG = 0.05
 
 
@@ -57,7 +57,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--trained", type=Path, default=TRAINED, metavar="DIR", help="default: build/trained")
     add("--shrink", type=at_least_one, default=1, metavar="K", help="divide N, T and U by K")
     add("--batches", type=at_least_one, help="new shapes to time; default 100, on a CPU 10")
-    add("--turns", type=at_least_one, default=2, help="for each entrant; the best counts")
+    add("--turns", type=at_least_one, default=2, help="timings of each; the best counts")
     add("--kernels", action="store_true", help="also profile our kernels and the gaps between them")
     add("--limit", type=at_least_one, metavar="S", help="per result; default 30 s, on a CPU 600")
     add("--json", type=Path, metavar="FILE", help="also write all results here, row by row")
@@ -89,7 +89,7 @@ def choose_cases(arguments: argparse.Namespace, workloads: Workloads) -> list[Ca
 
 
 def with_release(case: Case) -> Case:
-    """The release computes the row as we do, and is its second entrant."""
+    """Adds the earlier release as the case's second entrant, called in the same way as ours."""
     ours, *others = case.entrants
     twin = replace(ours, name=RELEASE, library=RELEASE)
     times = ["", " seen"] if case.changing else [""]
@@ -122,7 +122,7 @@ class Session:
                     raise SystemExit(f"{where}: {failure.detail}") from None
                 states[name] = f"not present ({failure.detail})"
                 del self.workers[name]
-        # One at a time, since a peer times its kernels to choose among them.
+        # One at a time, since a peer autotunes its kernels by timing them.
         for name in filter(self.workers.__contains__, libraries.COMPILING):
             try:
                 self.workers[name].send(Bench.compile, [p for p in pairs if p[1].library == name])
@@ -137,13 +137,13 @@ class Session:
         return worker.receive(self.arguments.limit)
 
     def measure(self, case: Case) -> dict[str, Row]:
-        """Each entrant's best turn. They take turns, so that a slow spell of the host hits all."""
+        """Each entrant's best time. Timings are interleaved, so that host noise affects all."""
         entrants = [entrant for entrant in case.entrants if entrant.library in self.workers]
         results: dict[str, Row] = {e.name: {"library": e.library} for e in entrants}
         turns, allowed = self.arguments.turns, max(case.over_release, NO_SLOWER)
         for turn in range(1 if case.once else 2 * turns):
             if turn >= turns:
-                # One slow spell can pass for a regression, so we and the release try again.
+                # Host noise can look like a regression, so time ours and the release again.
                 ours, release = results[OURS], results.get(RELEASE, {})
                 times = [key for key in ("ms", "seen ms") if key in ours and key in release]
                 if all(ours[key] <= allowed * release[key] for key in times):
@@ -184,7 +184,7 @@ class Session:
             self.ask(entrant.library, case, Bench.release_memory)
             return figures
         # As in training, the allocator keeps its memory. Each process gets the same batches, and
-        # a further entrant in one process gets further ones, since the first's are no longer new.
+        # a second entrant in one process gets other batches, so that its shapes are new too.
         place = [e for e in case.entrants if e.library == entrant.library].index(entrant)
         count = self.arguments.batches
         earlier = self.batches(case, 2 * count)[: count // 10 if turn else None]

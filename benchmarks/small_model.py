@@ -1,4 +1,4 @@
-"""A small RNN-T that trains in under a minute, and the made-up speech that it learns.
+"""A small RNN-T that trains in under a minute, and the synthetic speech that it learns.
 
 Each letter of an English text is a vector, which is held for a random time, with noise added. The
 labels are the text's word pieces. Speech is made on the model's device, for any lengths.
@@ -19,9 +19,9 @@ VOCABULARY, JOINT_WIDTH, DROPOUT = 1024, 640, 0.1
 BLANK = VOCABULARY - 1
 ALPHABET = "▁abcdefghijklmnopqrstuvwxyz"
 FEATURES, SUBSAMPLING, WIDTH, LONGEST_PIECE = 32, 4, 192, 16
-# The noise's standard deviation, beside a letter's 1. Training draws it from a range.
+# The noise's standard deviation, where a letter's is 1. Training draws it from a range.
 NOISE, NOISIER, TRAINING_NOISE = 2.5, 3.0, (1.0, 3.5)
-HELD_OUT = 0.1  # the share of the text, at its end
+HELD_OUT = 0.1  # the fraction of the text that is held out, at its end
 # The steps after which train_small_model.py stores the weights. It also stores them at the end.
 EARLY_STEPS = (100, 300)
 
@@ -36,7 +36,7 @@ class Text(NamedTuple):
         return Text(*(x.to(device, torch.float32 if x.dim() > 1 else torch.long) for x in self))
 
     def starts(self, count: int, labels: int, held_out: bool, generator: torch.Generator) -> Tensor:
-        """Random places among the pieces, with room for so many labels."""
+        """Random start positions in the word pieces, each with enough labels after it."""
         split = int((1 - HELD_OUT) * len(self.pieces))
         low, high = (split, len(self.pieces)) if held_out else (0, split)
         device = self.pieces.device

@@ -67,7 +67,7 @@ def nats_a_label(model: Model, batch: Batch, skip_negligible: bool) -> Tensor:
 
 
 def decode(model: Model, batch: Batch) -> list[list[int]]:
-    """Greedily. At each step, each utterance either emits a label or goes to its next frame."""
+    """Greedy search. At each step, an utterance emits a label or goes to its next frame."""
     encoder = model.encode(batch.speech)
     (count, frames, _), device = encoder.shape, encoder.device
     rows, ends = torch.arange(count, device=device), batch.frames_lengths.to(device)
@@ -96,7 +96,7 @@ def edit_distance(one: Sequence[int], other: Sequence[int]) -> int:
 
 @torch.no_grad()
 def evaluate(model: Model, text: Text, noise: float, shrink: int) -> str:
-    """Always with every row, so that two ways of training are judged by one measure."""
+    """Never skips cells, so that training with and without skipping is judged alike."""
     (batch,) = batches(text, 1, -(-128 // shrink), shrink, seed=0, noise=noise)
     loss = float(nats_a_label(model.eval(), batch, skip_negligible=False))
     truths = [row[:n] for row, n in zip(batch.labels.tolist(), batch.labels_lengths.tolist())]

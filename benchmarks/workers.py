@@ -62,7 +62,7 @@ class Worker:
             self._process.join(5)
             value = Failure("crashed", f"exit code {self._process.exitcode}")
         if isinstance(value, Failure):
-            self.stop()  # Even an exception may have spoilt its GPU context.
+            self.stop()  # Even an exception may have corrupted its GPU context.
             raise value
         return value
 
@@ -79,7 +79,7 @@ class Worker:
         theirs.close()
 
     def _serve(self, pipe: Connection) -> None:
-        self._pipe.close()  # The parent's end, so that the parent's death ends the loop below.
+        self._pipe.close()  # Close the parent's end, so that its death ends the loop below.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Its prints stay out of the table.
         warnings.simplefilter("ignore")

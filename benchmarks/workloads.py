@@ -80,7 +80,7 @@ class Workloads:
         return self._shrunk(self._corpus[:count], vocabulary)
 
     def bucket(self, count: int, vocabulary: int, place: float = 0.5) -> Workload:
-        """Neighbours by length, from the shortest (`place` 0) to the longest (1), halved."""
+        """Utterances of similar length, halved. `place` is 0 for the shortest, 1 the longest."""
         first = int(place * (len(self._corpus) - count))
         return self._shrunk(self._halved[first : first + count], vocabulary)
 

@@ -32,7 +32,7 @@ import warp_rnnt
 
 class Recording(NamedTuple):
     path: Path
-    samples: Any  # one channel, at the model's rate
+    samples: Any  # mono, at the model's sample rate
     text: str
 
 
@@ -71,14 +71,14 @@ def lengths_of(config: Any, inputs: Any) -> tuple[Tensor, Tensor]:
 
 @torch.no_grad()
 def published_logits(model: Any, inputs: Any) -> Any:
-    """They are fused too. The next call gets the same dropout, so only the adapter differs."""
+    """The teacher's fused logits. Forking the RNG gives the student the same dropout masks."""
     gpus = [model.device] if model.device.type == "cuda" else []
     with torch.random.fork_rng(gpus), model.disable_adapter():
         return run(model, {**inputs, "labels": None}).logits
 
 
 def mean_kl(config: Any, inputs: Any, logits: Tensor, teacher: Tensor) -> Tensor:
-    """Over each recording's cells, and then over the recordings."""
+    """The KL divergence, averaged over each recording's cells and then over the recordings."""
     frames, labels = lengths_of(config, inputs)
     kl = warp_rnnt.kl_divergence(logits, teacher, frames, labels, durations=config.durations)
     return (kl.sum((1, 2)) / (frames * (labels + 1))).mean()

@@ -159,7 +159,7 @@ class Transducer(nn.Module):
             jump = torch.zeros_like(t)
             if self.durations:
                 jump = t.new_tensor(self.durations)[logits[:, self.vocabulary :].argmax(-1)]
-            # A blank always moves on, and so does a frame's eighth label.
+            # A blank always advances, and a frame emits at most eight labels.
             jump = jump.maximum((best == BLANK) | (stayed == 7))
             t, stayed = t + jump, torch.where(jump > 0, 0, stayed + 1)
         return [[x for x in row if x != BLANK] for row in torch.stack(emitted, 1).tolist()]

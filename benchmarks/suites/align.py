@@ -37,7 +37,7 @@ class AlignCase(Case):
 
 @dataclass(frozen=True)
 class JointAlignCase(JointCase):
-    """No search in float64 would end in time, so the score is checked against its own path."""
+    """A float64 search would be too slow, so the score is checked by rescoring its path."""
 
     def errors(self, inputs: Inputs, result: Result) -> Errors:
         encoder, predictor, weight, bias = (x.detach().double() for x in inputs[:4])

@@ -1,4 +1,4 @@
-"""A new shape at each step, as in training: batches of LibriSpeech's neighbours by length."""
+"""A new shape at each step, as in training: LibriSpeech's utterances, bucketed by length."""
 
 from __future__ import annotations
 

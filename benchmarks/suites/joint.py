@@ -36,9 +36,9 @@ from suites.loss import faster
 from suites.tdt import DURATIONS, SLICED_KERNEL, tdt
 
 SUB_BATCH = 4  # `fused_batch_size` in NeMo's Conformer recipes, whose batches have 16 utterances
-# Over the release, for a fresh layer in a batch large enough that bounds are tried.
+# The target for our time over the release's, on an untrained layer, where bounds skip nothing.
 FRESH = 1.15
-PRODUCT_ROWS = 2**22  # The yardstick's product is made in parts of at most this many cells.
+PRODUCT_ROWS = 2**22  # `_one_product` multiplies at most this many cells at a time.
 
 
 class Inputs(NamedTuple):
@@ -66,7 +66,7 @@ class JointCase(Case):
         return replace(self, dropout=0.0)
 
     def options(self, inputs: Inputs) -> dict[str, Any]:
-        """Those of the loss, apart from the network's."""
+        """The loss's options, without those of the joint network."""
         options: dict[str, Any] = {"blank": self.workload.vocabulary - 1}
         if self.window:
             options["windows"] = windows_around(inputs, self.window).to(inputs.labels.device)
@@ -86,7 +86,7 @@ class JointCase(Case):
         )
 
     def note(self, inputs: Inputs) -> str:
-        """The cost, and the rows of the forward pass's products, as the profiler sees them."""
+        """The cost, and how many rows of logits the profiler sees the forward pass compute."""
         forward, activities = (
             self.forward(inputs, libraries.ours_fused),
             [torch.profiler.ProfilerActivity.CPU],
@@ -189,7 +189,7 @@ def _one_product(case: JointCase, inputs: Inputs) -> Step:
 
 
 def _prepare_on_device(joint: Loss, case: JointCase, inputs: Inputs) -> Step:
-    """With the labels and lengths beside the states, as peers need them."""
+    """With the labels and lengths on the states' device, as peers need them."""
     return _prepare(joint, case, Inputs(*(x.to(inputs.encoder.device) for x in inputs)))
 
 
@@ -226,7 +226,7 @@ FUSED_PEERS = (
     _entrant("Turbo Transducer", TURBO, libraries.turbo),
     _TRITON,
 )
-# The last holds any of these batches in one tile.
+# With the larger budget, each of these batches fits one tile.
 BUDGETS = tuple(
     _entrant(f"{size} GiB", OURS, libraries.ours_fused, memory_budget=size << 30) for size in (1, 8)
 )

@@ -92,7 +92,7 @@ def yardstick(name: str, loss: Loss) -> Entrant:
 
 
 def _behind_queue(with_loss: bool, case: LossCase, batch: Any) -> Step:
-    """Queues 20 large products. Then calls the loss, or just waits for them."""
+    """Queues 20 large matrix products. Then calls the loss, or just waits for them."""
     square = torch.zeros(8192, 8192, dtype=torch.bfloat16, device=batch.scores.device)
     product, loss = torch.empty_like(square), _prepare(libraries.ours, case, batch)
 

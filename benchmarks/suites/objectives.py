@@ -1,6 +1,6 @@
 """The KL divergence and `arcs` of fused logits, on the states of a model that was really trained.
 
-The KL's second side is the same speech with more noise. A release that lacks these functions
+The KL's second input is the same speech with more noise. A release that lacks these functions
 computes each row as its users would: the KL on built logits, and the loss with the fused joint.
 """
 
@@ -26,7 +26,7 @@ SUB_BATCH = 16
 
 
 class Sides(NamedTuple):
-    """Two encoders' states for one batch. They share the rest, as in NeMo."""
+    """Two encoders' states for one batch. They share the predictor and the joint, as in NeMo."""
 
     encoder: Tensor
     predictor: Tensor
@@ -40,7 +40,7 @@ class Sides(NamedTuple):
 
 @dataclass(frozen=True)
 class DivergenceCase(SpeechCase):
-    """The other side is trained too if `symmetric`. Otherwise it is a teacher, without dropout."""
+    """With `symmetric` both inputs are trained. Otherwise one is a teacher, without dropout."""
 
     symmetric: bool = False
 
@@ -165,7 +165,7 @@ def _loss_of_arcs(case: SpeechCase, inputs: Inputs) -> Step:
 
 
 DIVERGENCE, BUILT = Entrant(OURS, OURS, _divergence), Entrant("built logits", OURS, _built)
-# It has no frozen teacher.
+# Turbo Transducer's KL has no mode with a frozen teacher.
 TURBO = Entrant("Turbo Transducer", libraries.TURBO, _turbo)
 FUSED_LOSS = Entrant("fused loss", OURS, _fused_loss, yardstick=True)
 

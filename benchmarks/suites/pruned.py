@@ -71,7 +71,7 @@ class SimpleCase(Case):
 @dataclass(frozen=True)
 class PrunedCase(SimpleCase):
     """Near ties let libraries choose different ranges. So a step returns its ranges after its
-    gradients, and float64 is worked out for those."""
+    gradients, and the float64 reference uses those."""
 
     dtype: torch.dtype = torch.bfloat16
 
@@ -92,7 +92,7 @@ class PrunedCase(SimpleCase):
 
 
 def _exact(arcs: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor]:
-    """The costs of float64 arcs, and a number that has the gradient of their sum."""
+    """The costs of float64 arcs, and a surrogate scalar with the gradient of their sum."""
     labels, frames = inputs.boundary[:, 2:].unbind(1)
     exact = Reference(Batch(arcs, inputs.symbols, frames, labels), blank=-1)
     return exact.costs, (arcs.clamp(min=-1e30) * exact.gradient()).sum()

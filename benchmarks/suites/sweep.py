@@ -1,4 +1,4 @@
-"""No cliffs: each of V, U, T and N in turn, from its smallest value to an extreme one."""
+"""Looks for sudden slowdowns: varies each of V, U, T and N from its minimum to an extreme."""
 
 from __future__ import annotations
 

@@ -27,7 +27,7 @@ from suites.loss import faster
 from suites.pruned import LM_ONLY_SCALE, RANGE, SMOOTHED_SHARE
 from suites.tdt import DURATIONS
 
-# Over the release, where bounds are tried and then every row is made after all.
+# The target for our time over the release's, where bounds are tried but skip no cell.
 LOOSE = 1.35
 PARAKEET_TOKENS = 8193
 
@@ -85,7 +85,7 @@ def _recorded(folder: Path) -> Any:
 
 @dataclass(frozen=True)
 class ParakeetCase(TrainedCase):
-    """A batch goes round the recording's takes, and a longer utterance repeats the recording."""
+    """Utterances cycle through the recording's takes, and a longer one repeats the recording."""
 
     durations: tuple[int, ...] = DURATIONS
     recording: str = "15 s"

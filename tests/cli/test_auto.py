@@ -1,4 +1,4 @@
-"""warp-rnnt-auto under the real pip and uv, with stand-in wheels, on made-up machines."""
+"""warp-rnnt-auto under the real pip and uv, with dummy wheels, on fake machines."""
 
 import os
 import shutil
@@ -19,7 +19,7 @@ def build_selector(folder, available=None):
 
 @pytest.fixture(scope="module")
 def dist(wheels):
-    """The real selector, beside the stand-in wheels. Other systems are given one ready-made."""
+    """The real warp-rnnt-auto, beside the dummy wheels. tests/platforms passes a prebuilt one."""
     if "WARP_RNNT_TEST_SELECTOR" in os.environ:
         shutil.copy(os.environ["WARP_RNNT_TEST_SELECTOR"], wheels)
     else:

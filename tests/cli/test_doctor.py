@@ -1,4 +1,4 @@
-"""The doctor: run for real on made-up machines, and its diagnosis of GPUs that cannot be faked."""
+"""The doctor: run for real on fake machines, and its diagnosis of GPUs that cannot be faked."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""The install command with the real pip and uv, and stand-in wheels, on made-up machines."""
+"""The install command with the real pip and uv, and dummy wheels, on fake machines."""
 
 import json
 import shutil
@@ -110,7 +110,7 @@ def test_a_page_or_an_index_on_disk(bare, installer, few, way):
 
 @pytest.fixture
 def strangers(bare, wheels, serve):
-    """Every index in the installer's settings has every name. Returns what they are asked for."""
+    """Serves our names on every index in the installer's settings. Returns their requests."""
     url, asked = serve(wheels.iterdir())
     for name in ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "UV_DEFAULT_INDEX", "UV_INDEX"):
         bare.env[name] = url

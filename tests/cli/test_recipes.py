@@ -1,6 +1,6 @@
 """Each documented or printed way to install, run by the real pip, uv and Poetry on loopback.
 
-Beside our index there is always a stand-in for PyPI, where strangers hold all our names, both at
+Beside our index there is always a fake PyPI, where strangers hold all our names, both at
 version 99 and at our own release number. No route may download their files. Our index, its
 warp-rnnt-auto and its warp-rnnt-all are the real ones; the other wheels hold no code.
 """
@@ -126,7 +126,7 @@ class User:
         self.machine.write("config/uv/uv.toml", f'[[index]]\nurl = "{self.pypi}"\n')
 
     def fill(self, text):
-        # Poetry lets nothing stand in for the index that it calls PyPI.
+        # Poetry does not let the source named PyPI have another URL.
         text = text.replace('name = "PyPI"', f'name = "public", url = "{self.pypi}"')
         return re.sub(r"\b(TORCH_)?INDEX\b", lambda name: self.indexes[name[0]], text)
 
@@ -134,7 +134,7 @@ class User:
         self.machine.write(f"project/{name}", self.fill(text))
 
     def attempt(self, commands):
-        """Runs them as they are, and returns the result."""
+        """Runs the commands unchanged, and returns the result."""
         shell = ["bash", "-o", "pipefail", "-ec", self.fill(commands)]
         return self.machine.run(*shell, cwd=self.machine.root / "project")
 
@@ -191,14 +191,14 @@ def remove(project, served):
 
 @pytest.mark.parametrize("version", ["99", __version__])
 def test_without_the_label_the_strangers_do_win(user, version):
-    """Shows that the stand-in for PyPI is really searched."""
+    """Shows that the fake PyPI is really searched."""
     user.run("pip install warp-rnnt" + ("" if version == "99" else f"=={version}"))
     assert user.installed == {"warp_rnnt": version}
     assert user.strangers_files
 
 
 @pytest.mark.parametrize("package", BRINGS)
-def test_the_opening_lines(user, package):
+def test_the_first_table_of_install_md(user, package):
     user.has_torch()
     user.prefer_pypi()
     user.run(opening_line(package))
@@ -216,7 +216,7 @@ def test_the_opening_lines(user, package):
         ("warp-rnnt-all", "warp-rnnt"),
     ],
 )
-def test_the_opening_lines_when_our_index_lacks_a_package(user, served, package, lacks):
+def test_the_first_table_of_install_md_when_our_index_lacks_a_package(user, served, package, lacks):
     remove(lacks, served)
     user.assert_refused(user.translate(opening_line(package)))
 

@@ -1,4 +1,4 @@
-"""The commands where their input, their output or the temporary folder lets them down."""
+"""The commands when their input, their output or the temporary folder fails."""
 
 import os
 

@@ -19,7 +19,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def run(page, folder):
-    """In a process of its own, since pages patch other libraries and set warning filters."""
+    """Runs a page in its own process, since pages patch libraries and set warning filters."""
     path = [str(Path(warp_rnnt.__file__).parents[1]), *filter(None, [os.getenv("PYTHONPATH")])]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(path), "MPLBACKEND": "agg"}
     command = [sys.executable, pages.__file__, str(page)]

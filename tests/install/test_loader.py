@@ -1,4 +1,4 @@
-"""The loader and the real host library, with a stand-in driver and a torch that pretends."""
+"""The loader and the real host library, with the emulated driver and a mocked torch."""
 
 import ctypes
 import json
@@ -47,7 +47,7 @@ def private_copy(library, folder):
 
 @pytest.fixture
 def pretend(fake, idle_driver, tmp_path, monkeypatch):
-    """Returns a function that gives torch a build and GPUs, and returns the stand-in driver."""
+    """Returns a function that gives torch a build and GPUs, and returns the emulated driver."""
     fake.enter(monkeypatch)
     monkeypatch.setattr(loader, "_resolved", {})
     monkeypatch.setattr(loader, "_warned", set())
@@ -331,7 +331,7 @@ def test_code_that_the_driver_refuses_is_not_recommended_again(fake, pretend):
     assert command_in(message)[-4:] == ["--no-index", *FROM_FOLDER, f"warp-rnnt-cu124=={VERSION}"]
 
 
-def test_ptx_is_given_its_nul(fake, pretend):
+def test_ptx_is_nul_terminated(fake, pretend):
     pretend(53, cuda="10.2", driver=(10, 2))
     fake.install("cu102")
     assert warp_rnnt.backend(GPU) == "cu102"

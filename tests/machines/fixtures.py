@@ -35,14 +35,14 @@ def fake(tmp_path, compile_driver):
 
 @pytest.fixture
 def bare(fake):
-    """A made-up machine whose Python has warp_rnnt and nothing else."""
+    """A fake machine whose Python has warp_rnnt and nothing else."""
     fake.use_empty_environment()
     return fake
 
 
 @pytest.fixture(scope="module")
 def wheels(tmp_path_factory):
-    """A folder with a base that needs no torch, and variants that hold no kernels."""
+    """A folder with a base wheel that needs no torch, and variants that hold no kernels."""
     folder = tmp_path_factory.mktemp("wheels")
     write_wheel(folder, "warp-rnnt", {})
     for name in ENTRIES:

@@ -1,4 +1,4 @@
-"""Each cell's arcs and KL divergence in plain float64 torch, and the bounds that ours are held to.
+"""Each cell's arcs and KL divergence in plain float64 torch, and the tolerances for ours.
 
 It shares nothing with warp_rnnt. Gradients come from autograd.
 """
@@ -62,22 +62,22 @@ def kl_divergence(logits, target, *lengths, symmetric=False, temperature=1.0, du
 
 
 def incoming_for(result):
-    """Of both signs, and nowhere 0. It is exact in float32."""
+    """An incoming gradient: of both signs, nowhere 0, and exact in float32."""
     steps = torch.arange(result.numel(), dtype=torch.float64) * 7 % 11
     return ((steps - 4.5) / 8).view(result.shape).to(result)
 
 
 def gradients(result, leaves, incoming=None):
-    """Zeros for a leaf that has none."""
+    """The leaves' gradients, with zeros for a leaf that gets none."""
     incoming = incoming_for(result) if incoming is None else incoming.to(result)
-    # A gradient tends to get this block next, which exposes any element left unwritten.
+    # The allocator tends to reuse this block for a gradient, exposing unwritten elements.
     torch.empty(leaves[0].shape, dtype=leaves[0].dtype, device=leaves[0].device).fill_(777)
     found = torch.autograd.grad(result, leaves, incoming, allow_unused=True)
     return [torch.zeros_like(x) if y is None else y for x, y in zip(leaves, found)]
 
 
 def assert_values(actual, expected, *, relative=2e-6, absolute=1e-6):
-    """A million times closer in float64. Infinities must be met exactly, and NaN never passes."""
+    """The tolerance is 1e6 times tighter in float64. Infinities must match, and NaN fails."""
     assert actual.shape == expected.shape
     unit = 1e-6 if actual.dtype == torch.float64 else 1.0
     actual, expected = actual.detach().cpu().double(), expected.detach()
@@ -87,7 +87,7 @@ def assert_values(actual, expected, *, relative=2e-6, absolute=1e-6):
 
 
 def verify(ours, true, floats, integers, device, *, incoming=None, relative_only=False, **options):
-    """Asserts that `ours` is right for real logits, and returns its result and gradients."""
+    """Asserts that `ours` is right for ordinary logits, and returns its result and gradients."""
     leaves = [x.detach().to(device).requires_grad_() for x in floats]
     wide = [x.detach().double().requires_grad_() for x in floats]
     result = ours(*leaves, *(x.to(device) for x in integers), **options)

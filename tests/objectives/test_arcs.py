@@ -1,4 +1,4 @@
-"""`arcs` of real logits."""
+"""`arcs` of ordinary logits, as opposed to fused ones."""
 
 import math
 
@@ -86,7 +86,7 @@ def test_masked_logits(device, options, mask):
     batch = batch_for(options, 40)
     batch.scores[..., 20:39] = batch.scores[0, 1, :, 0] = batch.scores[1, 1, :, 1:40] = mask
     batch.scores[0, 2, 0, batch.labels[0, 0]] = batch.scores[1, 0, 0, -1] = mask
-    # The share of a rest that is all one finite mask is known only to float32's rounding of it.
+    # Where all labels have one finite mask, their gradient is only as exact as that huge value.
     incoming = oracle.incoming_for(oracle.arcs(*batch, **options))
     incoming[1, 1, :, 1:3] *= mask == -math.inf
     verify(batch, device, incoming=incoming, **options)
@@ -101,7 +101,7 @@ def test_a_row_of_minus_infinity_has_no_arcs(device, options):
 
 
 @every_kind
-def test_a_common_offset_costs_nothing(device, options):
+def test_a_common_offset_loses_no_accuracy(device, options):
     batch = batch_for(options)
     batch.scores[..., int("hat" in options) :] += 1e4
     verify(batch, device, **options)
@@ -109,7 +109,7 @@ def test_a_common_offset_costs_nothing(device, options):
 
 @every_kind
 @pytest.mark.parametrize("gap", [20.0, 200.0])
-def test_a_confident_model_keeps_its_rest(device, options, gap):
+def test_the_rest_column_is_accurate_for_a_confident_model(device, options, gap):
     batch = batch_for(options)
     batch.scores[..., 0] += gap
     result, _ = verify(batch, device, **options)

@@ -1,4 +1,4 @@
-"""`kl_divergence` of real logits."""
+"""`kl_divergence` of ordinary logits, as opposed to fused ones."""
 
 import math
 
@@ -174,7 +174,7 @@ def test_one_side_may_be_a_pair(device, apart):
     verify(*sides_for(10), device, of_pair, symmetric=True, durations=DURATIONS)
 
 
-def test_a_target_alone_makes_no_graph(device):
+def test_a_target_alone_makes_no_autograd_graph(device):
     (logits, target), lengths = sides_for()
     tensors = logits.to(device), target.to(device).requires_grad_(), *lengths
     assert not warp_rnnt.kl_divergence(*tensors).requires_grad
@@ -183,7 +183,7 @@ def test_a_target_alone_makes_no_graph(device):
 
 @on("cpu", "gpu")
 @pytest.mark.large
-def test_half_precision_takes_only_its_gradient(device):
+def test_half_precision_allocates_only_its_gradient(device):
     sides, lengths = sides_for(2000, dtypes=DTYPES[:1] * 2)
     logits, target = (x.to(device) for x in sides)
     logits.requires_grad_()

@@ -20,13 +20,13 @@ from .test_occupancy import EVERY_KIND, true_occupancy
 
 pytestmark = [
     needs_torch(2, 1, "lazy_sum"),
-    pytest.mark.filterwarnings("error:warp_rnnt"),  # which says that logits were built
+    pytest.mark.filterwarnings("error:warp_rnnt"),  # the warning that logits were built
 ]
 
 
 @pytest.fixture(params=["one_tile", "tiles", "padded_tiles"])
 def tiling(request, monkeypatch):
-    """A GPU's tiles have padded columns and spare rows, which a CPU's can be given too."""
+    """A GPU's tiles have padded columns and spare rows, so test those on a CPU too."""
     if request.param == "one_tile":
         return
     for name in "CPU_TILING", "GPU_TILING":
@@ -177,7 +177,7 @@ def test_with_dropout_all_see_the_mask_of_the_loss(device, tiling):
 
 
 def all_three(joint, other, batch):
-    """Their results, and the gradients of the first two."""
+    """The three objectives' results, and the gradients of the two that have one."""
     results = [
         warp_rnnt.arcs(joint.logits(), *batch[1:]),
         warp_rnnt.kl_divergence(joint.logits(), other.logits(), *batch[2:], symmetric=True),

@@ -1,4 +1,4 @@
-"""`occupancy` of real scores."""
+"""`occupancy` of ordinary scores, as opposed to fused logits."""
 
 import math
 
@@ -29,7 +29,7 @@ def true_occupancy(batch, **options):
 @every_kind
 @every_dtype
 def test_values(device, options, dtype):
-    """The last utterance has no path where a label takes a frame."""
+    """The last utterance has no path in the topologies where a label advances a frame."""
     batch = batch_for(options, dtype=dtype)
     batch.scores[~batch.live()] = math.nan
     given = batch.to(device)

@@ -17,7 +17,7 @@ from . import oracle
 PAGE = Path(__file__).parents[2] / "docs" / "recipes.md"
 pytestmark = [
     needs_torch(2, 1, "lazy_sum"),
-    pytest.mark.filterwarnings("error:warp_rnnt"),  # which says that logits were built
+    pytest.mark.filterwarnings("error:warp_rnnt"),  # the warning that logits were built
 ]
 LABELS = torch.tensor([[1, 3, 2], [4, 1, 0], [0, 0, 0]])
 LENGTHS = torch.tensor([7, 5, 2]), torch.tensor([3, 2, 0])
@@ -51,7 +51,7 @@ class Model:
         return self.page["joint"](*self.states, self.layer)
 
     def assert_same(self, found, expected):
-        """To the accuracy of the result's dtype."""
+        """Compares with a tolerance that suits the result's dtype."""
         leaves = [*self.states, *self.layer.parameters()]
         oracle.assert_values(found, expected)
         for ours, true in zip(*(oracle.gradients(x, leaves) for x in (found, expected))):
@@ -74,7 +74,7 @@ def sums_over_live_cells(cells):
 
 
 def cost_of(rows, labels, star=-math.inf, bypass=-math.inf):
-    """By the recursion itself, from one utterance's (T, U+1, V) logits."""
+    """The cost by the plain forward recursion, from one utterance's (T, U+1, V) logits."""
     p, alpha = rows.softmax(2), {(0, 0): 1}
     for t in range(len(rows)):
         for u in range(len(labels) + 1):

@@ -45,7 +45,7 @@ def windows_library(make):
     return make(build.Compiler(pinned.command, ("-static",), pinned.env))
 
 
-def stand_in_options(run, env, folder):
+def driver_options(run, env, folder):
     """Builds the drivers that the run needs. Returns pytest's options, and adds to `env`."""
     if run == "windows-kernels":
         driver = windows_library(lambda cc: build.driver("cuda", name="nvcuda.dll", compiler=cc))
@@ -96,7 +96,7 @@ def install(name, dist, folder):
 def passes(run, python, env, folder, arguments):
     suites = "tests/selection tests/install tests/cli" if "commands" in run else build.SUITES
     pytest = [*python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-o", f"testpaths={suites}"]
-    pytest += [*stand_in_options(run, env, folder), *arguments]
+    pytest += [*driver_options(run, env, folder), *arguments]
     return execute(run, pytest, env, folder) == 0
 
 

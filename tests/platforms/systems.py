@@ -1,6 +1,6 @@
 """Windows' and Arm's own Python and torch, on an x86_64 Linux machine.
 
-Wine is not Windows, and qemu is not an Arm machine. They run the wheels' real bytes, though.
+Wine is not Windows, and qemu is not an Arm machine. But they run the real wheels.
 """
 
 import compileall
@@ -28,7 +28,7 @@ def _require(program, package):
 
 
 def _environment():
-    """This process's, less what would steer the other Python or stop it from keeping bytecode."""
+    """Our environment, less what would affect the other Python or stop it caching bytecode."""
     return {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
 
 

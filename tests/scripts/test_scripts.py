@@ -18,7 +18,7 @@ import warp_rnnt
 ROOT = Path(__file__).parents[2]
 pytestmark = [pytest.mark.large, needs_torch(2, 1, "these scripts' interface to torch")]
 
-# Stands in for torchaudio, and misbehaves in another way on each workload.
+# A fake torchaudio, which misbehaves in a different way on each workload.
 UNRULY_PEER = """
 import os, signal, warp_rnnt
 
@@ -30,7 +30,7 @@ def rnnt_loss(logits, *targets, **options):
         signal.pause()  # until the benchmark ends this process
     return warp_rnnt.rnnt_loss(logits, *targets, from_logits=workload != (94, 50, 1))
 """
-# Stands in for this library: the tests' reference, in a process whose clock moves only when it is
+# A fake warp_rnnt: the tests' reference, in a process whose clock moves only when it is
 # read, and by a set time for each loss.
 DELAYED_LIBRARY = """
 import time, reference
@@ -173,7 +173,7 @@ def test_changing_batches_never_repeat_a_shape_and_ask_for_equal_work():
     assert max(map(sum, sets)) < 1.05 * min(map(sum, sets))
 
 
-def test_made_up_speech_without_noise_spells_its_labels():
+def test_synthetic_speech_without_noise_spells_its_labels():
     pytest.importorskip("tokenizers")
     program = """
         import json, torch, small_model

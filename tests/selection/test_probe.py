@@ -1,4 +1,4 @@
-"""Finding GPUs through stand-in drivers and sysfs trees."""
+"""Finding GPUs through fake drivers and sysfs trees."""
 
 import sys
 
@@ -75,7 +75,7 @@ def test_hidden_nvidia_gpus_are_no_fault(fake, look):
         ("999", 60, "error 999"),
     ],
 )
-def test_a_sick_driver_costs_a_message(fake, look, action, seconds, words):
+def test_a_failing_driver_is_reported(fake, look, action, seconds, words):
     fake.nvidia(12020, 86)
     fake.amd(110000)
     found = look(seconds, FAKE_INIT=action)

@@ -1,4 +1,4 @@
-"""The decision, on described machines."""
+"""Which variant is selected for each machine description."""
 
 import json
 import re
@@ -258,7 +258,7 @@ def test_select_says_that_the_package_alone_would_do():
         (machine("sm_61 sm_86", "13.0", cuda="13.0", targets=["sm_86"]), "no code for sm_61,"),
     ],
 )
-def test_what_is_amiss_is_named(described, words):
+def test_each_mismatch_is_named(described, words):
     assert words in choose(described, RELEASE).explanation
 
 

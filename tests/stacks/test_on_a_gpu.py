@@ -1,4 +1,4 @@
-"""A user's first hour on a real GPU. It needs no network, only a wheel that fits in the folder."""
+"""Installing and first use on a real GPU. It needs a built variant for it, and no network."""
 
 import json
 

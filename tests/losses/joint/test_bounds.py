@@ -1,4 +1,4 @@
-"""Bounds choose the cells that get rows, and the results stay those of every row."""
+"""The fused joint skips cells by upper bounds, and its results equal those of the full logits."""
 
 import math
 
@@ -14,11 +14,11 @@ from warp_rnnt._abi import OCCUPIED, UNPROVEN
 from ..kinds import DURATIONS, KINDS, options_for
 from ..networks import Network, assert_close, differentiate, error, exact, fused, network_for
 
-pytestmark = on("cpu", "gpu")  # the slow path makes every row
+pytestmark = on("cpu", "gpu")  # the slow path skips no cell
 
 SIZES = [(70, 19), (48, 12), (5, 0), (33, 17)]
 TOKENS = 40
-ONE_TILE, SMALL_TILES = 2**19, 2**15  # for the cells that bounds choose, but not for all cells
+ONE_TILE, SMALL_TILES = 2**19, 2**15  # in bytes; ONE_TILE fits the chosen cells, not all cells
 BOUNDED = {
     **{name: kind for name, kind in KINDS.items() if name != "windows"},
     "plain": {},
@@ -47,7 +47,7 @@ class Rounds(list):
 
 @pytest.fixture(autouse=True)
 def rounds(monkeypatch):
-    """Makes bounds pay however small the problem is, and records their choices."""
+    """Forces the use of bounds however small the batch is, and records the cells chosen."""
     monkeypatch.setattr(_tiling, "_COLUMNS_PER_BOUND", 0)
     set_round_time(monkeypatch, 0)
     seen, select = Rounds(), _joint.select
@@ -75,7 +75,7 @@ def spoken_frame(sizes, n, u):
 
 
 def fitted(kind, sizes=SIZES, sureness=12.0, seed=0):
-    """A ReLU joint that knows its speech: hidden unit v fires in the frame where token v is spoken,
+    """A ReLU joint that acts as if trained: hidden unit v fires in the frame of token v,
     unless the predictor has just emitted it. Everywhere else the blank wins."""
     generator = torch.Generator().manual_seed(seed)
     frames, labels = (torch.tensor(x) for x in zip(*sizes))
@@ -128,7 +128,7 @@ def with_a_wrong_transcript(network):
 
 
 def with_a_third_token(network):
-    """It wins along the first utterance's spoken path, which two columns cannot see."""
+    """A token that wins on the first utterance's path. Bounds read only the blank and label."""
     network.encoder[0, :, -1] += 4
     network.predictor[0, :, -1] -= 4
     network.predictor[0, 5:9, -1] += 3.5
@@ -186,8 +186,8 @@ def test_giving_up_on_bounds_costs_no_accuracy(device, kind, change, rounds, mon
 
 @pytest.mark.parametrize("kind", [{}, KINDS["tdt"]], ids=["plain", "tdt"])
 def test_the_proof_holds_wherever_the_first_round_falls_short(device, kind, monkeypatch, rounds):
-    """A third token grows stronger from one utterance to the next. So the share of the paths that
-    the first round leaves to bounds runs from nothing to all, and some are just over the limit."""
+    """A third token grows stronger from one utterance to the next. So the occupancy of the cells
+    that the first round skips runs from 0 to 1, and for some it is just over the limit."""
     count, negligible = 64, 2.0**-20
     monkeypatch.setattr(_joint, "_negligible_share", lambda *_: negligible)
     one = fitted(kind, [(48, 16)]).to("cpu", torch.float64)
@@ -203,7 +203,7 @@ def test_the_proof_holds_wherever_the_first_round_falls_short(device, kind, monk
 @pytest.mark.parametrize("negligible", [2.0**-9, 2.0**-20])
 @pytest.mark.parametrize("sureness", [5.0, 18.0])
 def test_costs_are_within_the_promised_share(device, change, negligible, sureness, monkeypatch):
-    """In float64, where rounding hides nothing, with the shares of narrower dtypes."""
+    """Uses the thresholds of narrower dtypes, but in float64, where rounding hides no error."""
     monkeypatch.setattr(_joint, "_negligible_share", lambda *_: negligible)
     network = change(fitted({}, sureness=sureness)).to("cpu", torch.float64)
     costs = fused({}, network, device, memory_budget=SMALL_TILES, activation="relu")[0]
@@ -316,9 +316,7 @@ def test_a_long_recording_pays_only_for_its_mistranscribed_passage(device, round
 
 @pytest.mark.parametrize("kind", [{}, KINDS["tdt"], {"windows": 6}], ids=str)
 @pytest.mark.parametrize("skip_negligible", [True, False])
-def test_a_kept_tile_gives_the_bits_of_one_that_is_made_again(
-    device, kind, skip_negligible, rounds
-):
+def test_a_saved_tile_and_a_recomputed_one_are_bitwise_equal(device, kind, skip_negligible, rounds):
     network = fitted(kind).to(device)
     options = {**options_for(kind, network), "skip_negligible": skip_negligible}
     costs = warp_rnnt.joint_rnnt_loss(
@@ -338,7 +336,7 @@ def test_a_kept_tile_gives_the_bits_of_one_that_is_made_again(
 @needs_torch(2, 4, "custom ops")
 @pytest.mark.large
 @pytest.mark.parametrize("with_gradient", [True, False])
-def test_compiled_calls_repeat_the_eager_bits(device, with_gradient, rounds):
+def test_compiled_and_eager_calls_are_bitwise_equal(device, with_gradient, rounds):
     torch._dynamo.reset()
     compiled = torch.compile(warp_rnnt.joint_rnnt_loss, backend="aot_eager", fullgraph=True)
     results = []
@@ -358,7 +356,7 @@ ALIGNED["tdt"] = {"durations": DURATIONS}
 
 @pytest.mark.parametrize("kind", ALIGNED.values(), ids=ALIGNED)
 @pytest.mark.parametrize("change", [lambda x: x, *LOOSE], ids=lambda change: change.__name__)
-def test_align_finds_the_path_of_every_row(device, kind, change, rounds):
+def test_align_finds_the_same_path_as_without_skipping(device, kind, change, rounds):
     network = change(fitted(kind)).to(device, torch.float64)
     options = {"activation": "relu", "memory_budget": SMALL_TILES, **kind}
     joint = warp_rnnt.TransducerJoint(TOKENS, TOKENS, device=device, dtype=torch.float64, **options)

@@ -1,4 +1,4 @@
-"""The loader and the real host library, with the emulated driver and a mocked torch."""
+"""The loader and the real host library, with an emulated driver and a torch that pretends."""
 
 import ctypes
 import json

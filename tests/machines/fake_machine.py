@@ -61,7 +61,7 @@ def split_line(line):
 
 
 def variant_files(name, **changes):
-    """A variant's folder, with `changes` to its manifest. Only the emulated driver loads it."""
+    """A variant's folder, with `changes` to its manifest. Its code is only for the emulator."""
     entry = ENTRIES[name]
     if entry["platform"] == "rocm":
         code = {f"{target}.co": IMAGES["hip"] for target in entry["targets"]}
@@ -124,7 +124,7 @@ def serving(folder):
 
 
 class Compiler:
-    """Compiles each test driver once. Windows takes one that was built beforehand."""
+    """Compiles each emulated driver once. Windows takes one that was built beforehand."""
 
     def __init__(self, folder):
         self._folder, self._prebuilt = folder, os.environ.get("WARP_RNNT_TEST_FAKE_DRIVER")

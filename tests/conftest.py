@@ -24,7 +24,7 @@ def pytest_addoption(parser):
     add("--library", metavar="PATH", help="a host library to test in place of the installed one")
     for option in EMULATORS.values():
         add(option, metavar="PATH", help="a stand-in driver, which takes over the cpu route")
-    add("--route", choices=["cpu", "portable", "gpu"], help="run only the tests of this route")
+    add("--route", choices=["cpu", "slow-path", "gpu"], help="run only the tests of this route")
     add(
         "--sample",
         type=int,
@@ -89,7 +89,7 @@ def pytest_terminal_summary(terminalreporter, config):
         terminalreporter.write_line(f"Kernels that the emulator did not run: {names}")
 
 
-@pytest.fixture(params=["cpu", "portable", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["cpu", "slow-path", pytest.param("gpu", marks=pytest.mark.gpu)])
 def route(request):
     """The back end under test. To narrow a test, parametrize it over `route`."""
     return request.param
@@ -100,7 +100,7 @@ def _installed_library(device):
 
     library = loader.library_for(device)
     if library is None:
-        # Otherwise the portable path would pass the tests on the library's behalf.
+        # Otherwise the slow path would pass the tests on the library's behalf.
         pytest.fail(f"no library loads for {device}; `python -m warp_rnnt doctor` says why")
     return library
 
@@ -136,7 +136,7 @@ def device(route, request, monkeypatch):
 
     device = torch.device("cuda", 0) if route == "gpu" else torch.device("cpu")
     substitute = request.getfixturevalue("substitute_backend") if route == "cpu" else None
-    if route == "portable":
+    if route == "slow-path":
         monkeypatch.setitem(LIBRARIES, device, None)
     elif substitute:
         monkeypatch.setitem(LIBRARIES, device, substitute)

@@ -25,7 +25,7 @@ needs_torchscript = pytest.mark.skipif(
 
 
 def on(*routes):
-    """Runs a test that takes `device` on only these routes: "cpu", "portable" or "gpu"."""
+    """Runs a test that takes `device` on only these routes: "cpu", "slow-path" or "gpu"."""
     marks = {"gpu": pytest.mark.gpu}
     return pytest.mark.parametrize(
         "route", [pytest.param(route, marks=marks.get(route, ())) for route in routes]

@@ -55,7 +55,7 @@ MISTAKES = {
 }
 
 
-@on("cpu", "portable")
+@on("cpu", "slow-path")
 @pytest.mark.parametrize("adapter", ADAPTERS)
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_an_adapters_errors_name_its_own_arguments(device, adapter, mistake):

@@ -47,7 +47,7 @@ def test_a_thousand_steps_repeat_their_bits_in_flat_memory(device, route):
             return torch.cuda.memory_allocated()
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
-    sizes = [(6, 3)] * 40 if route == "portable" else [(40, 140), (90, 33)]
+    sizes = [(6, 3)] * 40 if route == "slow-path" else [(40, 140), (90, 33)]
     batch = random_batch(sizes, 9).to(device)
     first, readings = step(batch, from_logits=True), []
     for index in range(1000):

@@ -97,7 +97,7 @@ def test_pending_collectives(device, call):
     assert_wrapping_is_safe(call, device, pending)
 
 
-@on("cpu", "portable")
+@on("cpu", "slow-path")
 @every_call
 @needs_wrappers
 @pytest.mark.large
@@ -125,7 +125,7 @@ def test_the_zero_tensor_that_sgn_sends_back(device, call):
         assert (gradient == 0).all()
 
 
-@on("cpu", "portable")
+@on("cpu", "slow-path")
 @needs_torch(2, 6, "fully_shard")
 @pytest.mark.large
 def test_the_weight_of_a_sharded_layer(device, mesh):
@@ -139,7 +139,7 @@ def test_the_weight_of_a_sharded_layer(device, mesh):
     assert_right_or_told_the_fix(lambda: JOINT[0].step(sharded), JOINT[0].step(tensors))
 
 
-@on("cpu", "portable")
+@on("cpu", "slow-path")
 @needs_torch(2, 6, "fully_shard")
 @pytest.mark.large
 def test_a_joint_that_is_sharded_before_it_has_memory_trains(device, mesh):
@@ -156,7 +156,7 @@ def test_a_joint_that_is_sharded_before_it_has_memory_trains(device, mesh):
     assert_same_step([unwrapped(x.grad) for x in joint.parameters()], expected[3:])
 
 
-@on("cpu", "portable")
+@on("cpu", "slow-path")
 @needs_torch(2, 6, "fully_shard")
 @pytest.mark.large
 def test_slices_of_a_sharded_layers_output_train_it(device, mesh):

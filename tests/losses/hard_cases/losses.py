@@ -23,7 +23,7 @@ from ..kinds import KINDS
 from ..pruned import calls, oracle
 
 TARGETS = Batch._fields[1:]
-ROUTES = ("cpu", "portable", "gpu")
+ROUTES = ("cpu", "slow-path", "gpu")
 _EXACT = {}
 
 

@@ -180,7 +180,7 @@ TABLE = [
         relative_only=[True]),
     row(checks.values, {"joint_tiled_tdt"}, slow, sizes=[[(3, 1100)]], vocabulary=[5], width=[4]),
     # Long utterances, Parakeet's shape, offsets past 32 bits, and a long run.
-    row(checks.values, VARIANTS, large, routes=["cpu", "portable"],
+    row(checks.values, VARIANTS, large, routes=["cpu", "slow-path"],
         sizes=[[(700, 300), (250, 30)]], vocabulary=[5], relative_only=[True]),
     row(checks.values, VARIANTS, large, routes=["gpu"],
         sizes=[[(1500, 1100), (700, 30)]], vocabulary=[5], relative_only=[True]),

@@ -63,7 +63,7 @@ def uniform_gradient(frames, labels, vocabulary, t):
 def test_a_very_long_utterance(device, route):
     require_memory(device, 10)
     # The slow path would take minutes for the hundred million cells that the kernels get.
-    frames, labels = 20000, 500 if route == "portable" else 5000
+    frames, labels = 20000, 500 if route == "slow-path" else 5000
     costs, gradient = step(zeros_batch([(frames, labels)], 5, device=device), from_logits=True)
     assert_cost(costs[0], uniform_cost(frames, labels, 5), frames + labels)
     for t in (0, 1, 4999, 10000, 19998):

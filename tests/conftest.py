@@ -109,7 +109,7 @@ def _installed_library(device):
 def substitute_backend(pytestconfig):
     """What the options put on the cpu route, or None."""
     import torch
-    from emulator import stand_in
+    from emulator import emulated_driver
     from emulator.library import EmulatedLibrary
 
     from warp_rnnt._library import Library
@@ -119,9 +119,9 @@ def substitute_backend(pytestconfig):
     for kind, option in EMULATORS.items():
         if pytestconfig.getoption(option):
             library = library or _installed_library(torch.device("cpu"))
-            driver = stand_in.attach(library, kind, pytestconfig.getoption(option))
+            driver = emulated_driver.attach(library, kind, pytestconfig.getoption(option))
             yield EmulatedLibrary(library, gpu_index=0)
-            pytestconfig.stash[UNUSED_KERNELS] = stand_in.unused_kernels(driver)
+            pytestconfig.stash[UNUSED_KERNELS] = emulated_driver.unused_kernels(driver)
             assert driver.emulator_launches() > 0, "no test reached the emulator"
             return
     yield library and Library(library, torch.device("cpu"))

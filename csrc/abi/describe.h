@@ -19,7 +19,7 @@ inline bool has_jumps(const wrnnt_problem& problem) {
 }
 
 // Without its counts and its arrays.
-inline Plan outline(const wrnnt_problem& problem) {
+inline Plan plan_outline(const wrnnt_problem& problem) {
   const wrnnt_layout& layout = problem.layout;
   Plan plan = {};
   plan.options = problem.options;
@@ -80,7 +80,7 @@ class Arrays {
 };
 
 inline Plan plan_in(const wrnnt_problem& problem, Arrays& buffer) {
-  Plan plan = outline(problem);
+  Plan plan = plan_outline(problem);
   const wrnnt_layout& layout = plan.layout;
   const Counts counts = count(plan);
   plan.cells = int(counts.cells);

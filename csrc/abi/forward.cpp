@@ -75,7 +75,7 @@ template <typename Device, typename Real>
 int weigh_sums(Device device, const Batch<Real>& batch, const wrnnt_sums& sums) {
   const SimpleGrid<Real> grid = {batch, sums, {}, nullptr, nullptr, nullptr};
   const Offset rows = batch.layout.utterances * input_rows(batch);
-  about_to_fill(device, batch.centred, rows * batch.scores.vocabulary);
+  prepare_output(device, batch.centred, rows * batch.scores.vocabulary);
   WRNNT_TRY(run(device, rows, batch.scores.vocabulary, CentreRows<Real>{grid}));
   WRNNT_TRY(sum_cells(device, grid));
   return run(device, batch.slots, 40, PlaceArcs<Real, SimpleArcs>{batch, {sums}});

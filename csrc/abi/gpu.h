@@ -36,7 +36,6 @@ WRNNT_API int wrnnt_gpu_bind(int driver, const char* library, char* message, int
 // mapping.
 //
 // Any thread may call it, whatever its context or device, and during a graph capture.
-WRNNT_API int wrnnt_gpu_load(int gpu, const void* image, long long size, char* message,
-                             int capacity);
+WRNNT_API int wrnnt_gpu_load(int gpu, const void* image, char* message, int capacity);
 
 #endif  // WARP_RNNT_GPU_H_

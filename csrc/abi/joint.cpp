@@ -45,7 +45,7 @@ int select_cells(Device device, const Batch<Real>& batch, const Selector& select
 
 int wrnnt_joint_bounds(const wrnnt_call* call, const wrnnt_joint* joint) {
   return with_batch(call, Pass::kForward, [&](auto device, auto, const auto& batch) {
-    return batch.jump_count ? bound_arcs<kJumpsPerPass>(device, batch, *joint)
+    return batch.jump_count ? bound_arcs<kJumpsAtOnce>(device, batch, *joint)
                             : bound_arcs<0>(device, batch, *joint);
   });
 }

@@ -8,7 +8,7 @@ namespace {
 // The most that 32-bit indices take, with room to overshoot.
 constexpr double kMaxCount = (1LL << 31) - (1 << 20);
 
-bool jumps_have_meaning(const wrnnt_problem& problem) {
+bool jumps_are_valid(const wrnnt_problem& problem) {
   const wrnnt_topology& topology = problem.topology;
   if (!has_jumps(problem)) return topology.jumps == 0;
   const bool tdt = topology.kind == WRNNT_TDT;
@@ -26,7 +26,7 @@ bool jumps_have_meaning(const wrnnt_problem& problem) {
   return true;
 }
 
-bool has_meaning(const wrnnt_problem& problem) {
+bool is_valid(const wrnnt_problem& problem) {
   const wrnnt_layout& layout = problem.layout;
   const wrnnt_scores& scores = problem.scores;
   const bool regions = layout.kind == WRNNT_REGIONS;
@@ -43,7 +43,7 @@ bool has_meaning(const wrnnt_problem& problem) {
                            : scores.source == WRNNT_ROWS && layout.band == 0;
   const bool boundable = !problem.options.bounds || (layout.kind == WRNNT_COMPACT &&
                                                      scores.normalization >= WRNNT_LOG_SOFTMAX);
-  return known && sized && fitting && boundable && jumps_have_meaning(problem);
+  return known && sized && fitting && boundable && jumps_are_valid(problem);
 }
 
 }  // namespace
@@ -57,7 +57,7 @@ const char* wrnnt_status_text(int status) {
     case WRNNT_BAD_PROBLEM:
       return "the layout, scores, topology and options do not fit together";
     case WRNNT_TOO_LARGE:
-      return "the batch has too many cells";
+      return "the batch has more cells than a 32-bit index can count; split it";
     case WRNNT_CANCELLED:
       return "the call was cancelled";
     case WRNNT_BAD_INDICES:
@@ -67,8 +67,8 @@ const char* wrnnt_status_text(int status) {
 }
 
 int wrnnt_measure(const wrnnt_problem* problem, wrnnt_sizes* sizes) {
-  if (!has_meaning(*problem)) return WRNNT_BAD_PROBLEM;
-  const Counts counts = count(outline(*problem));
+  if (!is_valid(*problem)) return WRNNT_BAD_PROBLEM;
+  const Counts counts = count(plan_outline(*problem));
   if (greater(counts.cells, greater(counts.slots, counts.sums)) > kMaxCount) return WRNNT_TOO_LARGE;
   Arrays buffer(nullptr), forward(nullptr), backward(nullptr);
   const Plan plan = plan_in(*problem, buffer);

@@ -12,8 +12,8 @@ int run_on_tile(const wrnnt_call* call, const wrnnt_objective& objective) {
     using Stored = decltype(stored);
     const auto prepare_gradient = [&](const wrnnt_logits& tile) {
       if (!tile.gradient || tile.gradient == tile.rows.scores) return;
-      about_to_fill(device, static_cast<Stored*>(tile.gradient),
-                    Offset(tile.rows.count) * tile.rows.columns);
+      prepare_output(device, static_cast<Stored*>(tile.gradient),
+                     Offset(tile.rows.count) * tile.rows.columns);
     };
     prepare_gradient(objective.logits);
     prepare_gradient(objective.target);

@@ -9,29 +9,29 @@ namespace wrnnt {
 template <typename Real, int kJumps>
 void bound_block(const JointBounds<Real, kJumps>& bounds, BlockStart block) {
   using Bounds = JointBounds<Real, kJumps>;
-  constexpr int kCount = Bounds::kFrames * Bounds::kStrips, kLanes = 16 / sizeof(Real);
-  const auto for_each_strip = [](auto visit) {
+  constexpr int kCount = Bounds::kFrames * Bounds::kSegments, kLanes = 16 / sizeof(Real);
+  const auto for_each_segment = [](auto visit) {
     for (int i = 0; i < kCount; ++i) visit(i, i % Bounds::kFrames, i / Bounds::kFrames);
   };
   bool needed[kCount], any_needed = false;
-  for_each_strip([&](int i, int frame, int strip) {
-    any_needed |= needed[i] = bounds.is_needed(block, frame, strip);
+  for_each_segment([&](int i, int frame, int segment) {
+    any_needed |= needed[i] = bounds.is_needed(block, frame, segment);
   });
 
-  typename Bounds::Staged staged;
-  typename Bounds::Products products[kCount][Bounds::kStrip];
+  typename Bounds::Chunk chunk;
+  typename Bounds::Products products[kCount][Bounds::kSegment];
   int jump = bounds.first_jump();
   do {
-    for_each_strip(
-        [&](int i, int frame, int strip) { bounds.start(products[i], block, frame, strip); });
+    for_each_segment(
+        [&](int i, int frame, int segment) { bounds.start(products[i], block, frame, segment); });
     for (int octet = 0; any_needed && octet < bounds.octets(); octet += Bounds::kChunkOctets) {
-      bounds.stage(staged, block, octet, jump, 0, 1);
-      for_each_strip([&](int i, int frame, int strip) {
-        if (needed[i]) bounds.template add<kLanes>(products[i], staged, octet, frame, strip);
+      bounds.load_chunk(chunk, block, octet, jump, 0, 1);
+      for_each_segment([&](int i, int frame, int segment) {
+        if (needed[i]) bounds.template add<kLanes>(products[i], chunk, octet, frame, segment);
       });
     }
-    for_each_strip([&](int i, int frame, int strip) {
-      bounds.finish(products[i], block, jump, frame, strip);
+    for_each_segment([&](int i, int frame, int segment) {
+      bounds.finish(products[i], block, jump, frame, segment);
     });
     jump += kJumps;
   } while (kJumps && jump < bounds.batch.jump_count);

@@ -74,7 +74,7 @@ int run(Cpu cpu, Offset items, Offset cost, const Job& job) {
 }
 
 template <typename T>
-void about_to_fill(Cpu, T* array, Offset count) {
+void prepare_output(Cpu, T* array, Offset count) {
   prefer_huge_pages(array, count * Offset(sizeof(T)));
 }
 

@@ -6,7 +6,7 @@ namespace wrnnt {
 const AllLoops kBaselineLoops = kAllLoops;
 
 const AllLoops& best_loops() {
-#if defined(__x86_64__) && !defined(WRNNT_BASELINE_ONLY)
+#ifdef __x86_64__
   // Older compilers cannot ask for F16C, which every processor with AVX2 has.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return kAvx2Loops;
 #endif

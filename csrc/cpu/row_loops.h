@@ -27,12 +27,12 @@ struct RowLoops {
                      const SoftmaxDifference<Real>& difference);
 };
 
-constexpr int kTileRows = 48;
+constexpr int kPanelRows = 48;
 
 template <typename Real>
-struct alignas(32) Tile {
+struct alignas(32) Panel {
   enum { kColumns = 1024 / sizeof(Real) };
-  Real at[kTileRows][kColumns];
+  Real at[kPanelRows][kColumns];
 };
 
 // For the simple loss's matrix products.
@@ -41,11 +41,11 @@ struct ProductLoops {
   // Pads `out` with zeros to a whole number of vectors, as the other two need.
   void (*exponentiate)(const Real* row, Real* out, int columns);
   // sums[i][j] += a[i] . b[j]
-  void (*add_dot_products)(const Tile<Real>& a, int a_rows, const Tile<Real>& b, int b_rows,
-                           int columns, double (*sums)[kTileRows]);
+  void (*add_dot_products)(const Panel<Real>& a, int a_rows, const Panel<Real>& b, int b_rows,
+                           int columns, double (*sums)[kPanelRows]);
   // sums[i] += factors[j][i] * rows[j], for every j below `count`
-  void (*add_weighted_rows)(const Real (*factors)[kTileRows], const Tile<Real>& rows, int count,
-                            Tile<Real>& sums, int sum_rows, int columns);
+  void (*add_weighted_rows)(const Real (*factors)[kPanelRows], const Panel<Real>& rows, int count,
+                            Panel<Real>& sums, int sum_rows, int columns);
 };
 
 struct AllLoops : RowLoops<Half>,

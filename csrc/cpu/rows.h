@@ -55,7 +55,7 @@ int rows_gradient(Cpu cpu, const Batch<Real>& batch, const wrnnt_rows& rows,
                   const wrnnt_incoming& incoming, Stored* gradient) {
   const RowLoops<Stored>& loops = best_loops();
   const int blank = batch.scores.blank, columns = rows.columns;
-  about_to_fill(cpu, gradient, Offset(rows.count) * columns);
+  prepare_output(cpu, gradient, Offset(rows.count) * columns);
   return for_each_run(cpu, batch, rows, [&](const Cell* cells, int count, Offset offset) {
     const auto row_at = [&](int i) {
       return static_cast<const Stored*>(rows.scores) + offset + Offset(i) * columns;

@@ -167,8 +167,8 @@ void exponentiate(const Real* row, Real* out, int columns) {
 
 // Blocks of 4 by 3 sums stay in registers. One that overhangs its tile repeats the last row.
 template <typename Real>
-void add_dot_products(const Tile<Real>& a, int a_rows, const Tile<Real>& b, int b_rows, int columns,
-                      double (*sums)[kTileRows]) {
+void add_dot_products(const Panel<Real>& a, int a_rows, const Panel<Real>& b, int b_rows,
+                      int columns, double (*sums)[kPanelRows]) {
   constexpr int kWidth = kLanes<Real>, kDown = 4, kAcross = 3;
   for (int top = 0; top < a_rows; top += kDown) {
     for (int left = 0; left < b_rows; left += kAcross) {
@@ -189,10 +189,10 @@ void add_dot_products(const Tile<Real>& a, int a_rows, const Tile<Real>& b, int 
 }
 
 template <typename Real>
-void add_weighted_rows(const Real (*factors)[kTileRows], const Tile<Real>& rows, int count,
-                       Tile<Real>& sums, int sum_rows, int columns) {
+void add_weighted_rows(const Real (*factors)[kPanelRows], const Panel<Real>& rows, int count,
+                       Panel<Real>& sums, int sum_rows, int columns) {
   constexpr int kWidth = kLanes<Real>, kDown = 6;
-  static_assert(kTileRows % kDown == 0, "a block must not overhang the tile");
+  static_assert(kPanelRows % kDown == 0, "a block must not overhang the tile");
   for (int top = 0; top < sum_rows; top += kDown) {
     for (int k = 0; k < columns; k += 2 * kWidth) {
       const int next = k + kWidth < columns ? k + kWidth : k;

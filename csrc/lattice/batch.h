@@ -117,11 +117,6 @@ WRNNT_INLINE SweepItem sweep_item(const Plan& plan, unsigned item) {
   return {int(item), plan.options.goal == WRNNT_BEST_PATH};
 }
 
-// What the delay penalty adds to the log-weight of a label at this frame.
-WRNNT_INLINE double delay_bonus(const Plan& plan, int frames, int frame) {
-  return plan.options.delay_penalty * (0.5 * (frames - 1) - frame);
-}
-
 WRNNT_INLINE bool gradient_is_nan(const Utterance& utterance) {
   const double inverse = utterance.total.inverse_mantissa;
   return utterance.beta_overflow || inverse != inverse;
@@ -142,11 +137,11 @@ WRNNT_INLINE void record_total(const Plan& plan, int n, Weight<Real> paths) {
   const double cost = 0 - to_log(paths);
   // A well-fitted utterance has a gradient as small as its cost, so the threshold shrinks with the
   // part of the cost that can be neither rounding error nor sigma.
-  const double idle =
+  const double least_step_cost =
       power_of_two<double>(-Format<Real>::kFraction) + greater(plan.options.sigma, 0.0);
-  const double misfit = clamped(cost - steps(utterance.lattice) * idle, 0.0, 1.0);
+  const double cost_scale = clamped(cost - steps(utterance.lattice) * least_step_cost, 0.0, 1.0);
   utterance.total = {cost, 1.0 / paths.mantissa, paths.exponent,
-                     float(plan.options.negligible * misfit / utterance.lattice.width)};
+                     float(plan.options.negligible * cost_scale / utterance.lattice.width)};
 }
 
 // What every sweep does around its recurrence. find_alpha() returns the weight of all paths, and

@@ -17,21 +17,19 @@
 namespace wrnnt {
 
 // Durations or big blanks whose scores one pass over the hidden units finds. TDT usually has five.
-constexpr int kJumpsPerPass = 5;
+constexpr int kJumpsAtOnce = 5;
 
+// As load_as, for eight elements.
 template <typename Real>
 WRNNT_INLINE Octet<Real> load_octet(const void* array, int dtype, Offset index) {
-  Octet<Real> result;
-  if (sizeof(Real) == 8 || dtype == WRNNT_FLOAT32) {
-    result = static_cast<const Octet<Real>*>(array)[index];
-  } else if (dtype == WRNNT_BFLOAT16) {
-    const Octet<BFloat> stored = static_cast<const Octet<BFloat>*>(array)[index];
-    WRNNT_EACH_COLUMN(i) result.at[i] = widen(stored.at[i]);
-  } else {
-    const Octet<Half> stored = static_cast<const Octet<Half>*>(array)[index];
-    WRNNT_EACH_COLUMN(i) result.at[i] = widen(stored.at[i]);
-  }
-  return result;
+  if (dtype == WRNNT_FLOAT32) return static_cast<const Octet<float>*>(array)[index];
+  if (dtype == WRNNT_BFLOAT16) return widen(static_cast<const Octet<BFloat>*>(array)[index]);
+  return widen(static_cast<const Octet<Half>*>(array)[index]);
+}
+
+template <>
+WRNNT_INLINE Octet<double> load_octet<double>(const void* array, int, Offset index) {
+  return static_cast<const Octet<double>*>(array)[index];
 }
 
 // The first cell of a block.
@@ -41,14 +39,14 @@ struct BlockStart {
   int position;
 };
 
-// kJumps is kJumpsPerPass, or 0 for a loss without jumps.
+// kJumps is kJumpsAtOnce, or 0 for a loss without jumps.
 template <typename Real, int kJumps>
 struct JointBounds {
-  // A strip is kStrip neighbouring positions of one frame, which share the encoder's loads.
-  enum { kStrip = sizeof(Real) == 4 ? 4 : 1, kStrips = 4 };
-  enum { kFrames = kWarp, kPositions = kStrips * kStrip, kChunkOctets = 8 };
+  // A strip is kSegment neighbouring positions of one frame, which share the encoder's loads.
+  enum { kSegment = sizeof(Real) == 4 ? 4 : 1, kSegments = 4 };
+  enum { kFrames = kWarp, kPositions = kSegments * kSegment, kChunkOctets = 8 };
 
-  struct Staged {
+  struct Chunk {
     struct Row {
       Octet<Real> at[kChunkOctets];
       Packet<int> padding;  // moves neighbouring rows to other banks of shared memory
@@ -86,10 +84,10 @@ struct JointBounds {
   }
 
   // Whether any cell of a strip needs bounds.
-  WRNNT_INLINE bool is_needed(BlockStart block, int frame, int strip) const {
+  WRNNT_INLINE bool is_needed(BlockStart block, int frame, int segment) const {
     bool needed = false;
-    for (int k = 0; k < kStrip; ++k) {
-      const Cell cell = cell_at(block, frame, strip * kStrip + k);
+    for (int k = 0; k < kSegment; ++k) {
+      const Cell cell = cell_at(block, frame, segment * kSegment + k);
       needed |= cell.live && is_reachable(batch, cell);
     }
     return needed;
@@ -116,8 +114,8 @@ struct JointBounds {
 
   // One of `threads` stages its share of the chunk that starts at `first_octet`. Rows and octets
   // past the end repeat the last, so that padding is never read.
-  WRNNT_INLINE void stage(Staged& staged, BlockStart block, int first_octet, int jump, int thread,
-                          int threads) const {
+  WRNNT_INLINE void load_chunk(Chunk& chunk, BlockStart block, int first_octet, int jump,
+                               int thread, int threads) const {
     const Utterance& utterance = batch.utterances[block.utterance];
     const auto state = [&](const void* states, int rows, int row, int octet) {
       const Offset index = (Offset(block.utterance) * rows + row) * octets() + octet;
@@ -127,25 +125,25 @@ struct JointBounds {
       const int row = item / kChunkOctets, k = item % kChunkOctets;
       const int octet = lesser(first_octet + k, octets() - 1);
       const int frame = lesser(block.frame + row, utterance.frames - 1);
-      staged.encoder[row].at[k] = state(joint.encoder, batch.layout.frames, frame, octet);
+      chunk.encoder[row].at[k] = state(joint.encoder, batch.layout.frames, frame, octet);
       if (row >= kPositions + kJumps) continue;
       const int position = lesser(block.position + row, utterance.labels);
       if (row < kPositions) {
-        staged.predictor[row].at[k] =
+        chunk.predictor[row].at[k] =
             state(joint.predictor, batch.layout.positions, position, octet);
       }
       const int column = row < kPositions
                              ? label_column(utterance, position)
                              : jump_column(lesser(jump + row - kPositions, batch.jump_count - 1));
-      staged.columns[row].at[k] = weights(column, octet);
+      chunk.columns[row].at[k] = weights(column, octet);
     }
   }
 
-  WRNNT_INLINE void start(Products (&products)[kStrip], BlockStart block, int frame,
-                          int strip) const {
+  WRNNT_INLINE void start(Products (&products)[kSegment], BlockStart block, int frame,
+                          int segment) const {
     WRNNT_UNROLL
-    for (int k = 0; k < kStrip; ++k) {
-      const int position = block.position + strip * kStrip + k;
+    for (int k = 0; k < kSegment; ++k) {
+      const int position = block.position + segment * kSegment + k;
       products[k] = {dropout_key(joint, block.utterance, block.frame + frame, position), {}};
     }
   }
@@ -153,39 +151,39 @@ struct JointBounds {
   // Adds a staged chunk to a strip's products. Each is summed in kLanes parts, so that a CPU's
   // compiler can use vectors.
   template <int kLanes>
-  WRNNT_INLINE void add(Products (&products)[kStrip], const Staged& staged, int first_octet,
-                        int frame, int strip) const {
-    Real sums[kStrip][1 + kJumps][kLanes] = {};
+  WRNNT_INLINE void add(Products (&products)[kSegment], const Chunk& chunk, int first_octet,
+                        int frame, int segment) const {
+    Real sums[kSegment][1 + kJumps][kLanes] = {};
     const int count = lesser(int(kChunkOctets), octets() - first_octet);
     WRNNT_DO_NOT_UNROLL
     for (int at = 0; at < count; ++at) {
       const int octet = first_octet + at;
-      const Octet<Real> encoder = staged.encoder[frame].at[at];
-      Packet<Real, kStrip * kOctet> units;
+      const Octet<Real> encoder = chunk.encoder[frame].at[at];
+      Packet<Real, kSegment * kOctet> units;
       WRNNT_UNROLL
-      for (int k = 0; k < kStrip; ++k) {
-        const Octet<Real> predictor = staged.predictor[strip * kStrip + k].at[at];
+      for (int k = 0; k < kSegment; ++k) {
+        const Octet<Real> predictor = chunk.predictor[segment * kSegment + k].at[at];
         WRNNT_EACH_COLUMN(i) units.at[k * kOctet + i] = encoder.at[i] + predictor.at[i];
       }
       activate<Real>(activation_of(joint, octet), units);
       if (joint.seed) {
         WRNNT_UNROLL
-        for (int k = 0; k < kStrip; ++k) {
+        for (int k = 0; k < kSegment; ++k) {
           drop(joint, keep_scale, products[k].key, octet, units.at + k * kOctet);
         }
       }
       WRNNT_UNROLL
       for (int j = 0; j <= kJumps; ++j) {
         WRNNT_UNROLL
-        for (int k = 0; k < kStrip; ++k) {
+        for (int k = 0; k < kSegment; ++k) {
           const Octet<Real> column =
-              staged.columns[j ? kPositions + j - 1 : strip * kStrip + k].at[at];
+              chunk.columns[j ? kPositions + j - 1 : segment * kSegment + k].at[at];
           WRNNT_EACH_COLUMN(i) sums[k][j][i % kLanes] += units.at[k * kOctet + i] * column.at[i];
         }
       }
     }
     WRNNT_UNROLL
-    for (int k = 0; k < kStrip; ++k) {
+    for (int k = 0; k < kSegment; ++k) {
       WRNNT_UNROLL
       for (int i = 0; i < (1 + kJumps) * kLanes; ++i) {
         products[k].at[i / kLanes] += sums[k][i / kLanes][i % kLanes];
@@ -227,15 +225,15 @@ struct JointBounds {
   }
 
   // Ends the pass that began at `jump`. The last pass writes the bounds.
-  WRNNT_INLINE void finish(Products (&products)[kStrip], BlockStart block, int jump, int frame,
-                           int strip) const {
+  WRNNT_INLINE void finish(Products (&products)[kSegment], BlockStart block, int jump, int frame,
+                           int segment) const {
     WRNNT_DO_NOT_UNROLL
-    for (int k = 0; k < kStrip; ++k) {
+    for (int k = 0; k < kSegment; ++k) {
       // Shifting keeps the products in registers, where an index would move them to memory.
       const Products own = products[0];
       WRNNT_UNROLL
-      for (int i = 1; i < kStrip; ++i) products[i - 1] = products[i];
-      const Cell cell = cell_at(block, frame, strip * kStrip + k);
+      for (int i = 1; i < kSegment; ++i) products[i - 1] = products[i];
+      const Cell cell = cell_at(block, frame, segment * kSegment + k);
       if (!cell.live) continue;
       if (keep_if_reachable(batch, cell)) {
         WRNNT_UNROLL

@@ -7,20 +7,6 @@
 
 namespace wrnnt {
 
-template <typename Stored>
-WRNNT_INLINE Octet<RealOf<Stored>> widen(const Octet<Stored> stored) {
-  Octet<RealOf<Stored>> result;
-  WRNNT_EACH_COLUMN(i) result.at[i] = widen(stored.at[i]);
-  return result;
-}
-
-template <typename Stored>
-WRNNT_INLINE Octet<Stored> narrow_all(const Octet<RealOf<Stored>>& real) {
-  Octet<Stored> result;
-  WRNNT_EACH_COLUMN(i) result.at[i] = narrow<Stored>(real.at[i]);
-  return result;
-}
-
 template <typename Real>
 WRNNT_INLINE Octet<Real> operator+(Octet<Real> a, const Octet<Real> b) {
   WRNNT_EACH_COLUMN(i) a.at[i] += b.at[i];

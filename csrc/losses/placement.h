@@ -89,8 +89,8 @@ struct PlaceArcs {
     Arcs<Real> arcs = source(batch, n, frame, position);
     if (batch.topology == WRNNT_CONSTRAINED) {
       const bool present = has_cell(batch, n, frame, position + 1);
-      scale_label(utterance, arcs.label,
-                  present ? source(batch, n, frame, position + 1).blank : absent<Real>());
+      constrain(utterance, arcs,
+                present ? source(batch, n, frame, position + 1).blank : absent<Real>());
     }
     if (batch.options.delay_penalty != 0 && position < utterance.labels) {
       // As in fast_rnnt, frames count from the grid's start, not from the region's.

@@ -62,7 +62,7 @@ struct CheckProof {
 
   // min(1, cost). A well-fitted utterance's gradient is as small as the part of its cost that is
   // neither a penalty nor rounding error, so only that part counts.
-  WRNNT_INLINE double misfit(const Utterance& utterance, double penalty) const {
+  WRNNT_INLINE double cost_scale(const Utterance& utterance, double penalty) const {
     if (plan.options.goal == WRNNT_BEST_PATH) return 1;
     if (utterance.search.rounds == 0) return kAssumedCost;
     const double cost = utterance.total.cost;
@@ -87,7 +87,7 @@ struct CheckProof {
     Search& search = utterance.search;
     if (team.lane != 0 || search.is_proven) return;
     // Half is left for the rounding of the bounds and of the sums.
-    const double allowed = plan.options.negligible * misfit(utterance, penalty) / 2;
+    const double allowed = plan.options.negligible * cost_scale(utterance, penalty) / 2;
     search.is_proven = search.has_all_rows || (is_weighed && bounded <= allowed);
     search.needs_all_rows |= !has_paths;
     // Below this, M is within a factor of 2 of P, and the margin makes the next round the last.

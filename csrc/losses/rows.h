@@ -4,6 +4,7 @@
 
 #include "lattice/job.h"
 #include "lattice/layout.h"
+#include "losses/label_arcs.h"
 #include "numeric/storage.h"
 
 namespace wrnnt {
@@ -50,13 +51,13 @@ WRNNT_INLINE void cell_to_arcs(const Batch<Real>& batch, const Cell& cell, int l
   // An arc's weight is its scale times exp(its logarithm).
   double blank = scores.blank - offset, label = scores.label - offset;
   double blank_scale = 1 / (1.0 + sum.rest), label_scale = blank_scale;
-  bool sound = blank_scale > 0 && offset < infinity<double>();
+  bool valid = blank_scale > 0 && offset < infinity<double>();
   if (batch.scores.normalization == WRNNT_LOG_PROBS && are_logits(scores)) {
-    sound = false;
+    valid = false;
     if (batch.saw_logits) raise_flag(*batch.saw_logits);
   }
   if (kHat) {
-    sound = sound && scores.blank < infinity<Real>();
+    valid = valid && scores.blank < infinity<Real>();
     // sigmoid(x) = exp(min(x, 0)) / (1 + exp(-|x|))
     blank = lesser(Real(0), scores.blank);
     blank_scale = 1 / (1.0 + exponential(lesser(scores.blank, -scores.blank)));
@@ -69,41 +70,12 @@ WRNNT_INLINE void cell_to_arcs(const Batch<Real>& batch, const Cell& cell, int l
   if (batch.windows && label_column != kNoLabel && !in_window(batch, cell)) {
     label = -infinity<double>();
   }
-  if (!(fits(blank) && fits(label) && sound)) raise_flag(utterance.invalid);
+  if (!(fits(blank) && fits(label) && valid)) raise_flag(utterance.invalid);
   Arcs<Real>& arcs =
       has_regions(batch) ? batch.region_arcs[cell.index] : batch.arcs[slot_of(batch, cell)];
   arcs = {from_log<Real>(blank, blank_scale), from_log<Real>(label, label_scale)};
   if (batch.sums) batch.sums[cell.index] = sum;
 }
-
-template <typename Real>
-WRNNT_INLINE void scale_label(Utterance& utterance, Weight<Real>& label, Weight<Real> factor) {
-  label = normalized(times(label, factor));
-  if (label.exponent == kRange) raise_flag(utterance.invalid);
-}
-
-// An item is a cell. After all tiles, its label arc takes on the blank of the cell above it.
-// Before more tiles replace some bounds, that is undone.
-template <typename Real>
-struct ConstrainLabels {
-  enum { kTeam = kOneThread };
-  Batch<Real> batch;
-  int undoes;
-
-  template <typename Team>
-  WRNNT_INLINE void operator()(Offset item, Team) const {
-    const Cell cell = locate(batch, int(item));
-    Utterance& utterance = batch.utterances[cell.utterance];
-    if (!cell.live || cell.position == utterance.labels || utterance.search.is_proven) return;
-    Arcs<Real>* arcs = batch.arcs + slot_of(batch, cell);
-    const Weight<Real> blank = arcs[1].blank;
-    if (!undoes) return scale_label(utterance, arcs[0].label, blank);
-    // If the product of two bounds is absent, so is that of the true arcs.
-    if (arcs[0].label.exponent == kAbsent) return;
-    arcs[0].label = {arcs[0].label.mantissa / blank.mantissa,
-                     arcs[0].label.exponent - blank.exponent};
-  }
-};
 
 // How much paths use each of a live cell's two scores.
 template <typename Real>

@@ -16,7 +16,7 @@
 namespace wrnnt {
 
 // A cell is faint if its largest logit is this far below the sum of am's and lm's maxima.
-constexpr int kFaint = -60;
+constexpr int kUnderflowLogit = -60;
 
 // A cell's part in the gradient of its two input rows, before the incoming scale.
 template <typename Real>
@@ -26,8 +26,8 @@ struct alignas(16) SumGradient {
   Real blank;
   Real label;
 
-  WRNNT_INLINE Real product_factor() const { return maximum < kFaint ? 0 : factor; }
-  WRNNT_INLINE Real faint_factor() const { return maximum < kFaint ? factor : 0; }
+  WRNNT_INLINE Real product_factor() const { return maximum < kUnderflowLogit ? 0 : factor; }
+  WRNNT_INLINE Real underflow_factor() const { return maximum < kUnderflowLogit ? factor : 0; }
 };
 
 // One row of am or of lm, or the extra one.
@@ -122,7 +122,7 @@ struct SimpleGrid {
     const double rest = scaled + exponential(low - offset);
     sum(n, frame, position) = {
         maximum, Real(maximum == high ? rest : (rest - 1) + exponential(high - offset))};
-    return maximum < kFaint;
+    return maximum < kUnderflowLogit;
   }
 
   // The extra frame has no gradient, and the extra position's is the unigram's.

@@ -9,7 +9,7 @@ namespace wrnnt {
 // every row writes that of its cell on the other input's extra row, from its summed occupancies.
 //
 // The am-only loss has many labels in one cell. Their part goes with each frame's real cells, is
-// taken back from lm at the extra frame, and is given to the unigram by GradientTile.
+// taken back from lm at the extra frame, and is given to the unigram by GradientSlice.
 template <typename Real>
 struct FindSumGradients {
   enum { kTeam = kWarp };
@@ -23,7 +23,7 @@ struct FindSumGradients {
       if (column == kNoLabel) return Real(0);
       return logit_gradient(sum, grid.logit(n, frame, position, column), Real(own), Real(other));
     };
-    const double scale = sum.maximum < kFaint ? 1 : exponential(-double(sum.maximum));
+    const double scale = sum.maximum < kUnderflowLogit ? 1 : exponential(-double(sum.maximum));
     return {sum.maximum, Real((blank + label) * scale) / (1 + sum.rest),
             on_arc(grid.batch.scores.blank, blank, label),
             on_arc(grid.label_column(n, position), label, blank)};
@@ -89,7 +89,7 @@ struct SumArcGradients {
 
 // Completes some columns of a row's gradient. `values` starts as the part off the arcs.
 template <typename Real>
-struct GradientTile {
+struct GradientSlice {
   const SimpleGrid<Real>& grid;
   InputRow row;
   int first;

@@ -13,6 +13,20 @@ using Octet = Packet<Stored, kOctet>;
 
 #define WRNNT_EACH_COLUMN(i) WRNNT_UNROLL for (int i = 0; i < kOctet; ++i)
 
+template <typename Stored>
+WRNNT_INLINE Octet<RealOf<Stored>> widen(const Octet<Stored> stored) {
+  Octet<RealOf<Stored>> result;
+  WRNNT_EACH_COLUMN(i) result.at[i] = widen(stored.at[i]);
+  return result;
+}
+
+template <typename Stored>
+WRNNT_INLINE Octet<Stored> narrow_all(const Octet<RealOf<Stored>>& real) {
+  Octet<Stored> result;
+  WRNNT_EACH_COLUMN(i) result.at[i] = narrow<Stored>(real.at[i]);
+  return result;
+}
+
 // exp(kScale * x). A GPU multiplies by a constant anyway, so the scale costs it nothing.
 template <int kScale, typename Real>
 WRNNT_INLINE Real scaled_exponential(Real x) {

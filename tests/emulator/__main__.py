@@ -32,7 +32,7 @@ def main():
     # Sanitizers report on the real stderr as they abort, so pytest must not hold it back.
     pytest += ["--capture=sys", "-o", f"testpaths={build.SUITES}"]
     pytest.append(f"--library={build.host_library(sanitizer, avx2=name != 'cpu-baseline')}")
-    if name in build.CHUNKS:
+    if name in build.MAKERS:
         pytest.append(f"--{name}-emulator={build.driver(name, sanitizer)}")
     # ThreadSanitizer cannot see how torch's own threads synchronise, so there must be none.
     env = {**os.environ, **build.variables(sanitizer), "OMP_NUM_THREADS": "1"}

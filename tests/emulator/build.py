@@ -19,8 +19,8 @@ THREAD = ["-fsanitize=thread", "-std=c++20", "-include", "tests/emulator/always_
 DEVICE = ["-x", "c++", "-D__HIP__", "-D__HIPCC__", "-Itests/emulator/device", "-Itests/emulator"]
 SCHEDULER = ("tests/emulator/scheduler.cpp", ["-O2", "-fcf-protection=none"])
 FACES = [(f"tests/emulator/{name}.cpp", ["-O1"]) for name in ("gpus", "cuda", "hip")]
-# The steps that the sweep takes between barriers, on each maker's GPUs.
-CHUNKS = {"cuda": 10, "hip": 8}
+# The sweep takes more steps between barriers on recent NVIDIA GPUs, so both lengths are tested.
+MAKERS = {"cuda": ["-D__CUDA_ARCH__=700"], "hip": []}
 NEEDS = "needs Linux, g++, and the checkout with its tools: run `nox -s tests`"
 POSSIBLE = bool(
     sys.platform == "linux"
@@ -74,23 +74,22 @@ def idle_driver(name="libidle.so", compiler=NATIVE):
 
 def driver(kind, sanitizer=(), name="libemulator.so", compiler=NATIVE):
     """A stand-in that runs the real kernels, as they are compiled for "cuda" or "hip"."""
-    flags = [*DEVICE, "-O1", *sanitizer, f"-DWRNNT_SWEEP_CHUNK={CHUNKS[kind]}"]
+    flags = [*DEVICE, "-O1", *sanitizer, *MAKERS[kind]]
     units = [("tests/emulator/kernels.cpp", flags), SCHEDULER, *FACES]
     return shared_library(name, units, sanitizer, compiler)
 
 
 def host_library(sanitizer=(), avx2=True):
     """The library of the base wheel: the CPU code and the launcher."""
-    avx2 = avx2 and platform.machine() == "x86_64"
     units = []
     for path in sorted(ROOT.glob("csrc/**/*.cpp")):
         flags = ["-O1", *sanitizer]
         if path.stem.endswith("_avx2"):
-            if not avx2:
+            if platform.machine() != "x86_64":
                 continue
             flags += ["-mavx2", "-mfma", "-mf16c"]
-        elif not avx2 and "WRNNT_BASELINE_ONLY" in path.read_text():
-            flags.append("-DWRNNT_BASELINE_ONLY")
+        elif not avx2 and "__builtin_cpu_supports" in path.read_text():
+            flags.append("-D__builtin_cpu_supports(feature)=0")
         units.append((str(path.relative_to(ROOT)), flags))
     return shared_library("libwarp_rnnt_tested.so", units, sanitizer)
 

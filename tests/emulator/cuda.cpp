@@ -28,7 +28,7 @@ thread_local int depth;
 thread_local Context* last_launch_context;
 
 int enter(const char* call) {
-  return initialized_by != getpid() ? kNotInitialized : planned_error(call);
+  return initialized_by != getpid() ? kNotInitialized : injected_error(call);
 }
 
 int enter_context(const char* call) {

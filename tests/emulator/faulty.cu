@@ -12,12 +12,12 @@ struct Arguments {
 
 void reverse(const void* arguments) {
   const auto [values, fault] = *static_cast<const Arguments*>(arguments);
-  __shared__ int staged[128];
+  __shared__ int shared[128];
   const int thread = threadIdx.x;
-  staged[thread] = values[thread + (fault == kOutOfBounds)];
+  shared[thread] = values[thread + (fault == kOutOfBounds)];
   if (fault == kLoneShuffle && thread == 3) __shfl(0, 4, 32);
   if (fault != kMissingBarrier && (fault != kLoneBarrier || thread > 0)) __syncthreads();
-  values[thread] = staged[127 - thread];
+  values[thread] = shared[127 - thread];
 }
 
 }  // namespace

@@ -37,7 +37,7 @@ constexpr struct {
 struct {
   char call[64];
   int error, after, times;
-} plan;
+} failure;
 
 thread_local int capture_mode;
 thread_local struct {
@@ -91,10 +91,10 @@ int allocate() {
 
 }  // namespace
 
-int planned_error(const char* call) {
-  if (plan.times == 0 || strcmp(call, plan.call) != 0 || plan.after-- > 0) return 0;
-  --plan.times;
-  return plan.error;
+int injected_error(const char* call) {
+  if (failure.times == 0 || strcmp(call, failure.call) != 0 || failure.after-- > 0) return 0;
+  --failure.times;
+  return failure.error;
 }
 
 const char* error_name(int error, bool hip) {
@@ -182,8 +182,8 @@ int launch(int gpu, const Launch& call, int lanes) {
 
 // Lets `after` calls of that name pass, then fails `times` of them, or all if it is negative.
 EXPORT void emulator_fail(const char* call, int error, int after, int times) {
-  plan = {{}, error, after, times};
-  snprintf(plan.call, sizeof plan.call, "%s", call);
+  failure = {{}, error, after, times};
+  snprintf(failure.call, sizeof failure.call, "%s", call);
 }
 
 EXPORT void emulator_set_free_mebibytes(int count) { free_bytes = (1ull << 20) * count; }

@@ -55,8 +55,8 @@ struct Launch {
   void** extra;
 };
 
-// The error that a test has planned for this call, or 0.
-int planned_error(const char* call);
+// The error that a test has injected into this call, or 0.
+int injected_error(const char* call);
 const char* error_name(int error, bool hip);  // null if unknown
 const char* error_text(int error);
 unsigned long long free_memory();

@@ -18,7 +18,7 @@ thread_local int current_gpu, last_error;
 
 template <typename Body>
 int call(const char* name, Body body) {
-  int error = planned_error(name);
+  int error = injected_error(name);
   if (!error) error = body();
   if (error) last_error = error;
   return error;

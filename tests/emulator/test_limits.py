@@ -14,7 +14,7 @@ import warp_rnnt
 from warp_rnnt._install import installed
 from warp_rnnt._library import LIBRARIES
 
-from . import build, stand_in
+from . import build, emulated_driver
 from .library import EmulatedLibrary
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not build.POSSIBLE, reason=build.NEEDS)]
@@ -26,10 +26,10 @@ def in_place_of_the_cpu(maker, image, threads, folder, monkeypatch):
     # Copies of a library share no state.
     library = ctypes.CDLL(shutil.copy(installed.LIBRARY, str(folder)))
     path = shutil.copy(build.driver(maker), folder)
-    driver = stand_in.open_driver(path)
+    driver = emulated_driver.open_driver(path)
     driver.emulator_limit_threads(threads)
-    assert stand_in.bind(library, maker, path) == (0, "")
-    assert stand_in.load(library, 2, image) == (0, "")
+    assert emulated_driver.bind(library, maker, path) == (0, "")
+    assert emulated_driver.load(library, 2, image) == (0, "")
     monkeypatch.setitem(LIBRARIES, CPU, EmulatedLibrary(library, gpu_index=2))
     return driver
 
@@ -37,14 +37,14 @@ def in_place_of_the_cpu(maker, image, threads, folder, monkeypatch):
 @pytest.fixture
 def jetson_nano(tmp_path, monkeypatch):
     """It has registers for 256 threads a block."""
-    return in_place_of_the_cpu("cuda", stand_in.PTX, 256, tmp_path, monkeypatch)
+    return in_place_of_the_cpu("cuda", emulated_driver.PTX, 256, tmp_path, monkeypatch)
 
 
 @pytest.fixture(params=["cuda", "hip"])
 def registered(request, tmp_path, monkeypatch):
     """The blocks of pinned memory so far. A kernel that uses the host's address for one fails."""
     maker, blocks = request.param, []
-    driver = in_place_of_the_cpu(maker, stand_in.IMAGES[maker], 1024, tmp_path, monkeypatch)
+    driver = in_place_of_the_cpu(maker, emulated_driver.IMAGES[maker], 1024, tmp_path, monkeypatch)
     allocate = LIBRARIES[CPU].allocate_pinned
 
     def allocate_and_register(size):

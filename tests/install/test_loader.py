@@ -14,7 +14,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from emulator import stand_in
+from emulator import emulated_driver
 from machines.fake_machine import DRIVER, VERSION, WINDOWS, linux_only, split_line
 
 import warp_rnnt
@@ -81,7 +81,7 @@ def pretend(fake, idle_driver, tmp_path, monkeypatch):
         }
         for name, function in pretended.items():
             monkeypatch.setattr(torch.cuda, name, function, raising=False)
-        return stand_in.open_driver(driver_path) if loaded else None
+        return emulated_driver.open_driver(driver_path) if loaded else None
 
     return configure
 

@@ -147,8 +147,7 @@ def after_bad_images():
     answers = {}
     for name, image in images.items():
         message = ctypes.create_string_buffer(1024)
-        size = ctypes.c_longlong(len(image))
-        status = library.wrnnt_gpu_load(0, image, size, message, len(message))
+        status = library.wrnnt_gpu_load(0, image, message, len(message))
         answers[name] = status, message.value.decode()
     verify(*step(*arguments))
     return answers

@@ -7,7 +7,7 @@ import ctypes
 import json
 import sys
 
-from emulator import stand_in
+from emulator import emulated_driver
 
 
 def error_names(runtime):
@@ -20,13 +20,13 @@ if __name__ == "__main__":
     launcher, emulator = map(ctypes.CDLL, sys.argv[1:3])
     launcher.test_status_text.restype = ctypes.c_char_p
     soname, gpus = sys.argv[3], ctypes.c_int()
-    report = {"before torch loads it": stand_in.bind(launcher, "hip", soname)}
+    report = {"before torch loads it": emulated_driver.bind(launcher, "hip", soname)}
     runtime = ctypes.CDLL(soname)
     runtime.hipGetDeviceCount(ctypes.byref(gpus))
     report["gpus"] = gpus.value
-    report["bind"] = stand_in.bind(launcher, "hip", soname)
+    report["bind"] = emulated_driver.bind(launcher, "hip", soname)
     if gpus.value == 0:
-        report["load"] = stand_in.load(launcher, 0, stand_in.IMAGES["hip"])
+        report["load"] = emulated_driver.load(launcher, 0, emulated_driver.IMAGES["hip"])
     report["text"] = launcher.test_status_text(2).decode()
     report["names"], report["stand-in's names"] = error_names(runtime), error_names(emulator)
     print(json.dumps(report))

@@ -58,26 +58,26 @@ def debian_packages(folder):
     mirrors = re.findall(r"\S+/debian/?$", subprocess.check_output(listing, text=True), re.M)
     if not mirrors:
         pytest.skip("apt's sources name no Debian mirror")
-    state = folder / "apt"
+    apt_files = folder / "apt"
     for name in ("lists", "archives"):
-        (state / name / "partial").mkdir(parents=True)
-    (state / "sources.list").write_text(f"deb [arch=amd64] {mirrors[0]} {suite} main\n")
+        (apt_files / name / "partial").mkdir(parents=True)
+    (apt_files / "sources.list").write_text(f"deb [arch=amd64] {mirrors[0]} {suite} main\n")
     settings = {
-        "Dir::Etc::SourceList": state / "sources.list",
+        "Dir::Etc::SourceList": apt_files / "sources.list",
         "Dir::Etc::SourceParts": os.devnull,
-        "Dir::State::Lists": state / "lists",
+        "Dir::State::Lists": apt_files / "lists",
         "Dir::State::Status": os.devnull,
-        "Dir::Cache": state,
+        "Dir::Cache": apt_files,
         "Debug::NoLocking": "true",
         "Acquire::Retries": 3,
     }
     apt = ["apt-get", "-qq", *(f"-o{key}={value}" for key, value in settings.items())]
     subprocess.run([*apt, "update"], check=True)
     subprocess.run([*apt, "install", "-d", "--no-install-recommends", runtime], check=True)
-    subprocess.run([*apt, "download", headers], cwd=state / "archives", check=True)
-    for package in state.glob("archives/*.deb"):
+    subprocess.run([*apt, "download", headers], cwd=apt_files / "archives", check=True)
+    for package in apt_files.glob("archives/*.deb"):
         subprocess.run(["dpkg-deb", "--extract", package, folder], check=True)
-    shutil.rmtree(state)
+    shutil.rmtree(apt_files)
 
 
 @pytest.fixture(scope="module", params=[5, 6], ids="HIP {}".format)

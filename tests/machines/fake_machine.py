@@ -15,7 +15,7 @@ import zlib
 from pathlib import Path
 
 import pytest
-from emulator.stand_in import IMAGES, PTX
+from emulator.emulated_driver import IMAGES, PTX
 
 import warp_rnnt
 from warp_rnnt._install.installed import LIBRARY, MATRIX

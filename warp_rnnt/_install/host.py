@@ -40,7 +40,7 @@ def open_library(path: Path) -> ctypes.CDLL:
         text, number = ctypes.c_char_p, ctypes.c_int
         library.wrnnt_status_text.restype = text
         library.wrnnt_gpu_bind.argtypes = [number, text, text, number]
-        library.wrnnt_gpu_load.argtypes = [number, text, ctypes.c_longlong, text, number]
+        library.wrnnt_gpu_load.argtypes = [number, text, text, number]
     except (OSError, AttributeError) as error:
         cause = error if path.exists() else "it is missing"
         raise LoadError(f"{path} does not load ({cause})") from None
@@ -61,7 +61,7 @@ def load_image(library: ctypes.CDLL, gpu: int, image: bytes) -> None:
     pages.write(image)
     copy = (ctypes.c_char * len(image)).from_buffer(pages)
     message = ctypes.create_string_buffer(_MESSAGE_BYTES)
-    _check(library.wrnnt_gpu_load(gpu, copy, len(image), message, len(message)), message.value)
+    _check(library.wrnnt_gpu_load(gpu, copy, message, len(message)), message.value)
     _images.append(pages)
 
 

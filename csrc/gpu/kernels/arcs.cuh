@@ -144,15 +144,16 @@ WRNNT_INLINE void run(const ArcsKernel<Stored, kHat>& kernel) {
       RowSum<Real> whole = {};
       // HAT sums the columns on each side of the blank.
 #pragma unroll 1
-      for (int side = 0; side < 1 + kHat; ++side) {
-        const int begin = side ? blank + 1 : 0, end = kHat && !side ? blank : kernel.summed_columns;
+      for (int piece = 0; piece < 1 + kHat; ++piece) {
+        const int begin = piece ? blank + 1 : 0,
+                  end = kHat && !piece ? blank : kernel.summed_columns;
         RunningSum<Real> part = {};
         if (live) {
           const Stored* start = rows + Offset(row) * tile.columns + begin;
           part = sum_part(start, end - begin, lane & (group - 1), group_bits);
         }
         const RowSum<Real> own = join_parts(part, lane, group);
-        whole = side ? joined(whole, own) : own;
+        whole = piece ? joined(whole, own) : own;
       }
       if (groups > 1) {
         const int source = ((lane - first) & (groups - 1)) << group_bits;

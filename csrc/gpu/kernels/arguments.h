@@ -96,7 +96,7 @@ constexpr int kJointThreads = 128;
 
 template <typename Real, int kJumps>
 struct BoundsKernel {
-  enum { kThreads = JointBounds<Real, kJumps>::kStrips * kWarp };
+  enum { kThreads = JointBounds<Real, kJumps>::kSegments * kWarp };
   JointBounds<Real, kJumps> bounds;
 };
 
@@ -129,8 +129,8 @@ template <typename Real>
 struct SumCellsKernel {
   enum { kThreads = kSimpleThreads };
   SimpleGrid<Real> grid;
-  int frame_tiles;
-  int position_tiles;
+  int frame_panels;
+  int position_panels;
 };
 
 constexpr int kInputRows = 16, kInputColumns = 256;
@@ -139,7 +139,7 @@ template <typename Real>
 struct InputGradientKernel {
   enum { kThreads = kSimpleThreads };
   SimpleGrid<Real> grid;
-  unsigned column_tiles;
+  unsigned column_panels;
   unsigned lm_blocks;
 };
 

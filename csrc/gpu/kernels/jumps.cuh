@@ -24,7 +24,7 @@ constexpr int kShortJump = 4;  // frames: the longest that TDT models usually ha
 template <typename Real, bool kForward, bool kBest>
 struct JumpSweep {
   enum { kChunk = sizeof(Real) == 4 ? 2 : 1 };
-  using Handed = Weight<Real>[2][kMaxSweepThreads + 1];  // for odd and even steps
+  using Exchange = Weight<Real>[2][kMaxSweepThreads + 1];  // for odd and even steps
 
   // What a step reads from memory.
   struct Fetched {
@@ -80,8 +80,8 @@ struct JumpSweep {
 
   // Waits for the chunk that starts at `cell`. NVIDIA's assembler would move a plain copy up to the
   // loads, and wait there.
-  WRNNT_INLINE void take(JumpCell cell, const Fetched (&fetched)[kChunk],
-                         Fetched (&chunk)[kChunk]) const {
+  WRNNT_INLINE void wait_for(JumpCell cell, const Fetched (&fetched)[kChunk],
+                             Fetched (&chunk)[kChunk]) const {
 #pragma unroll
     for (int k = 0; k < kChunk; ++k, advance(cell)) {
       chunk[k] = fetched[k];
@@ -142,7 +142,7 @@ struct JumpSweep {
   }
 
   // Returns whether this thread met an overflow.
-  WRNNT_INLINE bool sweep_strip(int strip, Handed& handed) {
+  WRNNT_INLINE bool sweep_strip(int strip, Exchange& exchange) {
     const int thread = threadIdx.x, place = strip + thread;
     const int count = lattice.rows + lesser(int(blockDim.x), lattice.width - strip) - 1;
     // All the threads' cells lie on the diagonal of the first one's.
@@ -154,7 +154,7 @@ struct JumpSweep {
     JumpCell ahead = cell;
     Fetched current[kChunk], coming[kChunk];
     fetch(ahead, strip, coming);
-    take(cell, coming, current);
+    wait_for(cell, coming, current);
 #pragma unroll
     for (int d = 0; d < kShortJump; ++d) later[d] = no_arcs<Real>();
     if (!kForward && place == 0) later[0].blank = unit<Real>();
@@ -168,24 +168,24 @@ struct JumpSweep {
         __syncthreads();
         if (!is_live(cell)) continue;
         const int parity = (kChunk % 2 ? first + k : k) % 2;
-        const Weight<Real> taken = thread ? handed[parity][thread] : current[k].inflow;
+        const Weight<Real> taken = thread ? exchange[parity][thread] : current[k].inflow;
         const Weight<Real> given = kForward ? step_forward(cell, current[k], taken, peak)
                                             : step_backward(cell, current[k], taken, peak);
-        handed[1 - parity][thread + 1] = given;
+        exchange[1 - parity][thread + 1] = given;
         if (kForward && thread == int(blockDim.x) - 1 && cell.has_label()) {
           batch.alpha[cell.slot(0, 1)] = given;  // for the next strip
         }
       }
-      take(cell, coming, current);
+      wait_for(cell, coming, current);
     }
     return peak >= kRange;
   }
 
   // Returns whether any weight overflowed.
-  WRNNT_INLINE bool run(Handed& handed) {
+  WRNNT_INLINE bool run(Exchange& exchange) {
     bool overflow = false;
     for (int strip = 0; strip < lattice.width; strip += blockDim.x) {
-      overflow |= __syncthreads_or(sweep_strip(strip, handed)) != 0;
+      overflow |= __syncthreads_or(sweep_strip(strip, exchange)) != 0;
     }
     return overflow;
   }
@@ -193,17 +193,17 @@ struct JumpSweep {
 
 template <typename Real, bool kBest>
 WRNNT_INLINE void run(const JumpSweepKernel<Real, kBest>& kernel) {
-  __shared__ typename JumpSweep<Real, true, kBest>::Handed handed;
+  __shared__ typename JumpSweep<Real, true, kBest>::Exchange exchange;
   const Batch<Real>& batch = kernel.batch;
   const SweepItem item = sweep_item(batch, blockIdx.x);
   const Lattice lattice = batch.utterances[item.utterance].lattice;
   sweep_one_way(
       batch, item, kernel.costs, threadIdx.x == 0,
       [&] {
-        if (JumpSweep<Real, true, kBest>(batch, lattice).run(handed)) return overflowed<Real>();
+        if (JumpSweep<Real, true, kBest>(batch, lattice).run(exchange)) return overflowed<Real>();
         return all_jump_paths<kBest>(batch, lattice);
       },
-      [&] { return JumpSweep<Real, false, kBest>(batch, lattice).run(handed); });
+      [&] { return JumpSweep<Real, false, kBest>(batch, lattice).run(exchange); });
 }
 
 }  // namespace wrnnt

@@ -19,7 +19,7 @@ WRNNT_INLINE double scaled_exponential(double below, double scale) {
 
 // The columns at which a lane's next packets start. Past `count`, they repeat the first.
 template <int kSize, int kPackets>
-struct Turn {
+struct Chunk {
   int at[kPackets];
   int count;
 
@@ -51,19 +51,19 @@ WRNNT_INLINE void replace_arcs(Packet<Stored, kSize>& packet, int at,
 // Each pass takes a lane's turns, and says how many packets of a row it loads in one.
 
 template <typename Stored>
-struct RestPass {
+struct RestLoop {
   enum { kDepth = kRowLoads };
   const Stored* row;
   ArcColumns<Stored> arcs;
   RunningSum<RealOf<Stored>> sum;
 
   template <int kSize, int kPackets>
-  WRNNT_INLINE void take(const Turn<kSize, kPackets>& turn) {
+  WRNNT_INLINE void process(const Chunk<kSize, kPackets>& chunk) {
     Packet<Stored, kSize> loaded[kPackets];
-    turn.load(row, loaded);
+    chunk.load(row, loaded);
 #pragma unroll
-    for (int k = 0; k < kPackets; ++k) replace_arcs(loaded[k], turn.at[k], arcs);
-    sum.add(loaded, turn.count);
+    for (int k = 0; k < kPackets; ++k) replace_arcs(loaded[k], chunk.at[k], arcs);
+    sum.add(loaded, chunk.count);
   }
 };
 
@@ -77,7 +77,7 @@ struct RunningSide {
   Real excess;
 
   // `shift` is what the new maxima of both rows add to each x - x_other.
-  WRNNT_INLINE void raise(Real to, Real shift, Real scale) {
+  WRNNT_INLINE void raise_maximum(Real to, Real shift, Real scale) {
     const Real rescale = scaled_exponential(maximum - offset_for(to), scale);
     const Real total = (ties + rest) * rescale;
     excess = weighted(rescale, excess) + weighted(total, shift);
@@ -106,7 +106,7 @@ struct RunningSide {
 };
 
 template <typename Stored>
-struct ComparePass {
+struct CompareLoop {
   using Real = RealOf<Stored>;
   enum { kDepth = kRowLoads / 2 };
   const Stored* p_row;
@@ -115,30 +115,30 @@ struct ComparePass {
   RunningSide<Real> p;
   RunningSide<Real> q;
 
-  WRNNT_INLINE void raise(Real p_maximum, Real q_maximum) {
+  WRNNT_INLINE void raise_maximum(Real p_maximum, Real q_maximum) {
     const Real shift = (offset_for(p.maximum) - offset_for(p_maximum)) -
                        (offset_for(q.maximum) - offset_for(q_maximum));
-    p.raise(p_maximum, shift, scale);
-    q.raise(q_maximum, -shift, scale);
+    p.raise_maximum(p_maximum, shift, scale);
+    q.raise_maximum(q_maximum, -shift, scale);
   }
 
   template <int kSize, int kPackets>
-  WRNNT_INLINE void take(const Turn<kSize, kPackets>& turn) {
+  WRNNT_INLINE void process(const Chunk<kSize, kPackets>& chunk) {
     Packet<Stored, kSize> p_loaded[kPackets], q_loaded[kPackets];
-    turn.load(p_row, p_loaded);
-    turn.load(q_row, q_loaded);
+    chunk.load(p_row, p_loaded);
+    chunk.load(q_row, q_loaded);
     Real p_maximum = p.maximum, q_maximum = q.maximum;
 #pragma unroll
     for (int i = 0; i < kPackets * kSize; ++i) {
       p_maximum = larger_number(p_maximum, widen(p_loaded[i / kSize].at[i % kSize]));
       q_maximum = larger_number(q_maximum, widen(q_loaded[i / kSize].at[i % kSize]));
     }
-    raise(p_maximum, q_maximum);
+    raise_maximum(p_maximum, q_maximum);
     // A turn is summed apart, so that a long row's sums do not drift.
     RunningSide<Real> p_part = {}, q_part = {};
 #pragma unroll
     for (int k = 0; k < kPackets; ++k) {
-      if (k >= turn.count) break;
+      if (k >= chunk.count) break;
 #pragma unroll
       for (int i = 0; i < kSize; ++i) {
         const Real p_below = widen(p_loaded[k].at[i]) - offset_for(p_maximum);
@@ -153,7 +153,7 @@ struct ComparePass {
 };
 
 template <typename Stored>
-struct SoftmaxPass {
+struct SoftmaxLoop {
   using Real = RealOf<Stored>;
   enum { kDepth = kRowLoads };
   const Stored* row;
@@ -163,25 +163,25 @@ struct SoftmaxPass {
   ArcColumns<Stored> arcs;
 
   template <int kSize, int kPackets>
-  WRNNT_INLINE void take(const Turn<kSize, kPackets>& turn) {
+  WRNNT_INLINE void process(const Chunk<kSize, kPackets>& chunk) {
     Packet<Stored, kSize> loaded[kPackets];
-    turn.load(row, loaded);
+    chunk.load(row, loaded);
 #pragma unroll
     for (int k = 0; k < kPackets; ++k) {
-      if (k >= turn.count) break;
+      if (k >= chunk.count) break;
       Packet<Stored, kSize> result;
 #pragma unroll
       for (int i = 0; i < kSize; ++i) {
         result.at[i] = narrow<Stored>(factor * exponential(widen(loaded[k].at[i]) - maximum));
       }
-      replace_arcs(result, turn.at[k], arcs);
-      turn.store(out, k, result);
+      replace_arcs(result, chunk.at[k], arcs);
+      chunk.store(out, k, result);
     }
   }
 };
 
 template <typename Stored>
-struct DifferencePass {
+struct DifferenceLoop {
   using Real = RealOf<Stored>;
   enum { kDepth = kRowLoads / 2 };
   const Stored* p_row;
@@ -191,13 +191,13 @@ struct DifferencePass {
   SoftmaxDifference<Real> difference;
 
   template <int kSize, int kPackets>
-  WRNNT_INLINE void take(const Turn<kSize, kPackets>& turn) {
+  WRNNT_INLINE void process(const Chunk<kSize, kPackets>& chunk) {
     Packet<Stored, kSize> p_loaded[kPackets], q_loaded[kPackets];
-    turn.load(p_row, p_loaded);
-    turn.load(q_row, q_loaded);
+    chunk.load(p_row, p_loaded);
+    chunk.load(q_row, q_loaded);
 #pragma unroll
     for (int k = 0; k < kPackets; ++k) {
-      if (k >= turn.count) break;
+      if (k >= chunk.count) break;
       Packet<Stored, kSize> p_result, q_result;
 #pragma unroll
       for (int i = 0; i < kSize; ++i) {
@@ -207,8 +207,8 @@ struct DifferencePass {
                                                    scaled_exponential(q_below, difference.scale)));
         q_result.at[i] = negated(p_result.at[i]);
       }
-      if (p_out) turn.store(p_out, k, p_result);
-      if (q_out) turn.store(q_out, k, q_result);
+      if (p_out) chunk.store(p_out, k, p_result);
+      if (q_out) chunk.store(q_out, k, q_result);
     }
   }
 
@@ -222,22 +222,22 @@ struct DifferencePass {
 };
 
 template <typename Stored>
-struct FillPass {
+struct FillLoop {
   enum { kDepth = 1 };
   Stored* out;
   Stored value;
   ArcColumns<Stored> arcs;
 
   template <int kSize, int kPackets>
-  WRNNT_INLINE void take(const Turn<kSize, kPackets>& turn) {
+  WRNNT_INLINE void process(const Chunk<kSize, kPackets>& chunk) {
 #pragma unroll
     for (int k = 0; k < kPackets; ++k) {
-      if (k >= turn.count) break;
+      if (k >= chunk.count) break;
       Packet<Stored, kSize> result;
 #pragma unroll
       for (int i = 0; i < kSize; ++i) result.at[i] = value;
-      replace_arcs(result, turn.at[k], arcs);
-      turn.store(out, k, result);
+      replace_arcs(result, chunk.at[k], arcs);
+      chunk.store(out, k, result);
     }
   }
 };
@@ -253,37 +253,38 @@ struct RowGroup {
     return int(reinterpret_cast<unsigned long long>(row) % 16 / sizeof(Stored));
   }
 
-  static WRNNT_INLINE bool in_step(const Stored* row, const Stored* other) {
+  static WRNNT_INLINE bool aligned_alike(const Stored* row, const Stored* other) {
     return !other || misalignment(row) == misalignment(other);
   }
 
   // A row's aligned middle comes in packets, and its two edges one by one. Rows whose packets do
   // not start in the same columns are all edge.
-  template <typename Pass>
-  WRNNT_INLINE void walk(Pass& pass, const Stored* row, int columns, bool has_middle) const {
-    constexpr int kSize = Packet<Stored>::kSize, kDepth = Pass::kDepth;
+  template <typename Loop>
+  WRNNT_INLINE void for_each_chunk(Loop& loop, const Stored* row, int columns,
+                                   bool has_middle) const {
+    constexpr int kSize = Packet<Stored>::kSize, kDepth = Loop::kDepth;
     const int head = has_middle ? lesser((kSize - misalignment(row)) % kSize, columns) : columns;
     const int packets = unsigned(columns - head) / kSize, edges = columns - packets * kSize;
 #pragma unroll 1
     for (int first = lane; first < packets; first += kDepth * size) {
-      Turn<kSize, kDepth> turn;
-      turn.count = ((packets - 1 - first) >> bits) + 1;
+      Chunk<kSize, kDepth> chunk;
+      chunk.count = ((packets - 1 - first) >> bits) + 1;
 #pragma unroll
       for (int k = 0; k < kDepth; ++k) {
-        turn.at[k] = head + (k < turn.count ? first + k * size : first) * kSize;
+        chunk.at[k] = head + (k < chunk.count ? first + k * size : first) * kSize;
       }
-      pass.take(turn);
+      loop.process(chunk);
     }
 #pragma unroll 1
     for (int first = lane; first < edges; first += kRowLoads * size) {
-      Turn<1, kRowLoads> turn;
-      turn.count = ((edges - 1 - first) >> bits) + 1;
+      Chunk<1, kRowLoads> chunk;
+      chunk.count = ((edges - 1 - first) >> bits) + 1;
 #pragma unroll
       for (int k = 0; k < kRowLoads; ++k) {
-        const int edge = k < turn.count ? first + k * size : first;
-        turn.at[k] = edge < head ? edge : edge + packets * kSize;
+        const int edge = k < chunk.count ? first + k * size : first;
+        chunk.at[k] = edge < head ? edge : edge + packets * kSize;
       }
-      pass.take(turn);
+      loop.process(chunk);
     }
   }
 
@@ -306,42 +307,43 @@ struct RowGroup {
 
   WRNNT_INLINE RowSum<Real> sum_without(const Stored* row, int columns,
                                         const ArcColumns<Stored>& arcs) const {
-    RestPass<Stored> pass = {row, arcs, {-infinity<Real>(), 1, 0}};
-    walk(pass, row, columns, true);
-    return join_parts(pass.sum, threadIdx.x % kWarp, size);
+    RestLoop<Stored> loop = {row, arcs, {-infinity<Real>(), 1, 0}};
+    for_each_chunk(loop, row, columns, true);
+    return join_parts(loop.sum, threadIdx.x % kWarp, size);
   }
 
   WRNNT_INLINE Comparison<Real> compare(const Stored* p_row, const Stored* q_row, int columns,
                                         Real scale) const {
     const RunningSide<Real> empty = {-infinity<Real>(), 0, 0, 0};
-    ComparePass<Stored> pass = {p_row, q_row, scale, empty, empty};
-    walk(pass, p_row, columns, in_step(p_row, q_row));
-    const Real p_maximum = largest_of(pass.p.maximum), q_maximum = largest_of(pass.q.maximum);
-    pass.raise(p_maximum, q_maximum);
-    const RunningSide<Real> p = sum_of(pass.p), q = sum_of(pass.q);
+    CompareLoop<Stored> loop = {p_row, q_row, scale, empty, empty};
+    for_each_chunk(loop, p_row, columns, aligned_alike(p_row, q_row));
+    const Real p_maximum = largest_of(loop.p.maximum), q_maximum = largest_of(loop.q.maximum);
+    loop.raise_maximum(p_maximum, q_maximum);
+    const RunningSide<Real> p = sum_of(loop.p), q = sum_of(loop.q);
     return {{{p.maximum, p.rest}, {q.maximum, q.rest}}, p.excess, q.excess};
   }
 
   WRNNT_INLINE void write_softmax(const Stored* row, Stored* out, int columns, Real maximum,
                                   Real factor, const ArcColumns<Stored>& arcs) const {
     if (factor == 0) {
-      FillPass<Stored> pass = {out, Stored(), arcs};
-      walk(pass, out, columns, true);
+      FillLoop<Stored> loop = {out, Stored(), arcs};
+      for_each_chunk(loop, out, columns, true);
     } else {
-      SoftmaxPass<Stored> pass = {row, out, maximum, factor, arcs};
-      walk(pass, row, columns, in_step(row, out));
+      SoftmaxLoop<Stored> loop = {row, out, maximum, factor, arcs};
+      for_each_chunk(loop, row, columns, aligned_alike(row, out));
     }
   }
 
   WRNNT_INLINE void write_difference(const Stored* p, const Stored* q, Stored* p_out, Stored* q_out,
                                      int columns, const SoftmaxDifference<Real>& difference) const {
-    DifferencePass<Stored> pass = {p, q, p_out, q_out, difference};
-    walk(pass, p, columns, in_step(p, q) && in_step(p, p_out) && in_step(p, q_out));
+    DifferenceLoop<Stored> loop = {p, q, p_out, q_out, difference};
+    for_each_chunk(loop, p, columns,
+                   aligned_alike(p, q) && aligned_alike(p, p_out) && aligned_alike(p, q_out));
   }
 
   WRNNT_INLINE void fill(Stored* out, int columns, Stored value) const {
-    FillPass<Stored> pass = {out, value, {kNoLabel, kNoLabel, value, value}};
-    walk(pass, out, columns, true);
+    FillLoop<Stored> loop = {out, value, {kNoLabel, kNoLabel, value, value}};
+    for_each_chunk(loop, out, columns, true);
   }
 };
 

@@ -11,10 +11,10 @@
 
 namespace wrnnt {
 
-enum SumPass { kProduct, kMaximum, kShiftedSum };
+enum Reduction { kProduct, kMaximum, kShiftedSum };
 
 template <typename Real>
-struct SumTile {
+struct SumPanel {
   using Moved = Packet<Real>;
   enum { kOwned = 4, kRows = kSumFrames + kSumPositions, kDown = kSumFrames / kOwned };
   enum { kPackets = kWarp / Moved::kSize };
@@ -22,7 +22,7 @@ struct SumTile {
 
   struct Shared {
     // The frames' rows and then the positions'. The spare packet keeps rows in different banks.
-    Moved staged[kRows][kPackets + 1];
+    Moved operands[kRows][kPackets + 1];
     Real shifts[kSumFrames][kSumPositions];
     int labels[kSumPositions];
   };
@@ -36,8 +36,8 @@ struct SumTile {
 
   WRNNT_INLINE int own_frame(int i) const { return threadIdx.x % kDown + i * kDown; }
   WRNNT_INLINE int own_position(int j) const { return threadIdx.x / kDown * kOwned + j; }
-  WRNNT_INLINE Real& staged(int row, int column) const {
-    return shared.staged[row][column / Moved::kSize].at[column % Moved::kSize];
+  WRNNT_INLINE Real& operands(int row, int column) const {
+    return shared.operands[row][column / Moved::kSize].at[column % Moved::kSize];
   }
 
   // A lane loads one column of every kSimpleWarps-th row. Those past an end repeat the last.
@@ -55,35 +55,36 @@ struct SumTile {
     }
   }
 
-  template <SumPass kPass>
-  WRNNT_INLINE void add_staged(const Cells& shifts, Cells& results) const {
+  template <Reduction kReduction>
+  WRNNT_INLINE void add_operands(const Cells& shifts, Cells& results) const {
     Cells parts = {};  // short sums, which do not drift
 #pragma unroll 1
     for (int packet = 0; packet < kPackets; ++packet) {
       Moved am[kOwned];
 #pragma unroll
-      for (int i = 0; i < kOwned; ++i) am[i] = shared.staged[own_frame(i)][packet];
+      for (int i = 0; i < kOwned; ++i) am[i] = shared.operands[own_frame(i)][packet];
 #pragma unroll
       for (int j = 0; j < kOwned; ++j) {
-        const Moved lm = shared.staged[kSumFrames + own_position(j)][packet];
+        const Moved lm = shared.operands[kSumFrames + own_position(j)][packet];
 #pragma unroll
         for (int term = 0; term < kOwned * Moved::kSize; ++term) {
           const int i = term % kOwned;
           const Real a = am[i].at[term / kOwned], b = lm.at[term / kOwned];
-          if (kPass == kProduct) parts[i][j] += a * b;
-          if (kPass == kMaximum) results[i][j] = greater(a + b, results[i][j]);
-          if (kPass == kShiftedSum) parts[i][j] += exponential(a + b - shifts[i][j]);
+          if (kReduction == kProduct) parts[i][j] += a * b;
+          if (kReduction == kMaximum) results[i][j] = greater(a + b, results[i][j]);
+          if (kReduction == kShiftedSum) parts[i][j] += exponential(a + b - shifts[i][j]);
         }
       }
     }
-    if (kPass != kMaximum) for_each_cell([&](int i, int j) { results[i][j] += parts[i][j]; });
+    if (kReduction != kMaximum) for_each_cell([&](int i, int j) { results[i][j] += parts[i][j]; });
   }
 
   // Over all columns but the arcs'. The next ones are loaded while the last are added.
-  template <SumPass kPass>
-  WRNNT_INLINE void pass(const Cells& shifts, Cells& results) const {
+  template <Reduction kReduction>
+  WRNNT_INLINE void reduce(const Cells& shifts, Cells& results) const {
     const int lane = threadIdx.x % kWarp, columns = grid.batch.scores.vocabulary;
-    for_each_cell([&](int i, int j) { results[i][j] = kPass == kMaximum ? -largest<Real>() : 0; });
+    for_each_cell(
+        [&](int i, int j) { results[i][j] = kReduction == kMaximum ? -largest<Real>() : 0; });
     Real loaded[kRows / kSimpleWarps];
     load(lane, loaded);
     for (int first = 0; first < columns; first += kWarp) {
@@ -96,12 +97,12 @@ struct SumTile {
                               (column >= columns || column == grid.batch.scores.blank ||
                                column == shared.labels[row - kSumFrames]);
         const Real score = left_out ? -infinity<Real>() : loaded[i];
-        staged(row, lane) = kPass == kProduct ? exponential(score) : score;
+        operands(row, lane) = kReduction == kProduct ? exponential(score) : score;
       }
       if (first + kWarp < columns) load(column + kWarp, loaded);
       __syncthreads();
       if (first_position + own_position(0) <= grid.extra_place(n, true)) {
-        add_staged<kPass>(shifts, results);
+        add_operands<kReduction>(shifts, results);
       }
     }
   }
@@ -109,22 +110,22 @@ struct SumTile {
   // Through shared memory, so that neighbouring lanes record neighbouring cells. Returns whether
   // any is faint.
   WRNNT_INLINE bool record(const Cells& shifts, const Cells& sums) const {
-    static_assert(kSumPositions == kWarp, "a frame's sums take the place of its staged row");
+    static_assert(kSumPositions == kWarp, "a frame's sums take the place of its operands row");
     __syncthreads();
     for_each_cell([&](int i, int j) {
-      staged(own_frame(i), own_position(j)) = sums[i][j];
+      operands(own_frame(i), own_position(j)) = sums[i][j];
       shared.shifts[own_frame(i)][own_position(j)] = shifts[i][j];
     });
     __syncthreads();
     const int frames = lesser(grid.extra_place(n, false) + 1 - first_frame, int(kSumFrames));
     const int u = threadIdx.x % kWarp;
-    bool faint = false;
+    bool underflows = false;
     for (int t = warp; t < frames && first_position + u <= grid.extra_place(n, true);
          t += kSimpleWarps) {
-      faint |= grid.record_sum(n, first_frame + t, first_position + u, staged(t, u),
-                               shared.shifts[t][u]);
+      underflows |= grid.record_sum(n, first_frame + t, first_position + u, operands(t, u),
+                                    shared.shifts[t][u]);
     }
-    return __syncthreads_or(faint);
+    return __syncthreads_or(underflows);
   }
 
   template <typename Visit>
@@ -136,24 +137,25 @@ struct SumTile {
 
 template <typename Real>
 WRNNT_INLINE void run(const SumCellsKernel<Real>& kernel) {
-  __shared__ typename SumTile<Real>::Shared shared;
+  __shared__ typename SumPanel<Real>::Shared shared;
   const SimpleGrid<Real>& grid = kernel.grid;
-  const int frame_tile = blockIdx.x / kernel.position_tiles, n = frame_tile / kernel.frame_tiles;
-  const int first_frame = frame_tile % kernel.frame_tiles * kSumFrames;
-  const int first_position = blockIdx.x % kernel.position_tiles * kSumPositions;
+  const int frame_panel = blockIdx.x / kernel.position_panels,
+            n = frame_panel / kernel.frame_panels;
+  const int first_frame = frame_panel % kernel.frame_panels * kSumFrames;
+  const int first_position = blockIdx.x % kernel.position_panels * kSumPositions;
   const int frames = grid.utterance(n).frames;
   if (frames == 0 || first_frame > frames || first_position > grid.extra_place(n, true)) return;
   if (threadIdx.x < kSumPositions) {
     shared.labels[threadIdx.x] = grid.label_column(n, first_position + threadIdx.x);
   }
 
-  const SumTile<Real> tile = {grid, shared, n, first_frame, first_position, warp_in_block()};
-  typename SumTile<Real>::Cells shifts = {}, sums;
-  tile.template pass<kProduct>(shifts, sums);
-  if (!tile.record(shifts, sums)) return;
-  tile.template pass<kMaximum>(sums, shifts);
-  tile.template pass<kShiftedSum>(shifts, sums);
-  tile.record(shifts, sums);
+  const SumPanel<Real> panel = {grid, shared, n, first_frame, first_position, warp_in_block()};
+  typename SumPanel<Real>::Cells shifts = {}, sums;
+  panel.template reduce<kProduct>(shifts, sums);
+  if (!panel.record(shifts, sums)) return;
+  panel.template reduce<kMaximum>(sums, shifts);
+  panel.template reduce<kShiftedSum>(shifts, sums);
+  panel.record(shifts, sums);
 }
 
 }  // namespace wrnnt

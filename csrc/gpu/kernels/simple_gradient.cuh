@@ -47,7 +47,7 @@ struct InputWalk {
     }
   }
 
-  template <bool kFaintCells>
+  template <bool kUnderflowing>
   WRNNT_INLINE void add_run(int first, int run, int others, const Owned& own, Owned& sums) const {
     Real other[kRun][kOwned];
 #pragma unroll
@@ -67,9 +67,9 @@ struct InputWalk {
         const Real score = used ? other[j][k] : -infinity<Real>(), term = exponential(score);
 #pragma unroll
         for (int i = 0; i < kInputRows; ++i) {
-          const Real shift = kFaintCells ? shared.maxima[run + j].at[i] : 0;
+          const Real shift = kUnderflowing ? shared.maxima[run + j].at[i] : 0;
           sums[i][k] +=
-              factors.at[i] * (kFaintCells ? exponential(own[i][k] + score - shift) : term);
+              factors.at[i] * (kUnderflowing ? exponential(own[i][k] + score - shift) : term);
         }
       }
     }
@@ -77,12 +77,12 @@ struct InputWalk {
 
   // Adds the faint cells, or else the others without their factor exp(own). Returns whether this
   // thread met a faint cell.
-  template <bool kFaintCells>
+  template <bool kUnderflowing>
   WRNNT_INLINE bool walk(const Owned& own, Owned& sums) const {
     const int n = fetched.utterance, lane = threadIdx.x % kWarp;
     const bool fetches = grid.has_gradient(fetched);
     const int others = __syncthreads_or(fetches) ? grid.extra_place(n, !fetched.of_lm) + 1 : 0;
-    bool faint = false;
+    bool underflows = false;
     for (int first = 0; first < others; first += kWarp) {
       bool needed = false;
 #pragma unroll
@@ -90,12 +90,12 @@ struct InputWalk {
         const int j = (i * kSimpleThreads + threadIdx.x) / kInputRows;
         SumGradient<Real> cell = {0, 0, 0, 0};
         if (fetches && first + j < others) cell = grid.sum_gradient(fetched, first + j);
-        const Real factor = kFaintCells ? cell.faint_factor() : cell.product_factor();
+        const Real factor = kUnderflowing ? cell.underflow_factor() : cell.product_factor();
         shared.factors[j].at[threadIdx.x % kInputRows] = factor;
-        if (kFaintCells)
+        if (kUnderflowing)
           shared.maxima[j].at[threadIdx.x % kInputRows] = factor != 0 ? cell.maximum : 0;
         needed |= factor != 0;
-        faint |= cell.faint_factor() != 0;
+        underflows |= cell.underflow_factor() != 0;
       }
       if (threadIdx.x < kWarp) {
         shared.labels[lane] = fetched.of_lm ? int(kNoLabel) : grid.label_column(n, first + lane);
@@ -111,11 +111,11 @@ struct InputWalk {
       for (int distance = 1; distance < kRun; distance *= 2) busy |= shuffle(busy, lane ^ distance);
 #pragma unroll 1
       for (int run = 0; run < kWarp; run += kRun) {
-        if (shuffle(busy, run)) add_run<kFaintCells>(first, run, others, own, sums);
+        if (shuffle(busy, run)) add_run<kUnderflowing>(first, run, others, own, sums);
       }
       __syncthreads();
     }
-    return faint;
+    return underflows;
   }
 };
 
@@ -128,22 +128,22 @@ WRNNT_INLINE void run(const InputGradientKernel<Real>& kernel) {
   const SimpleGrid<Real>& grid = kernel.grid;
   const bool of_lm = blockIdx.x < kernel.lm_blocks;
   const unsigned block = of_lm ? blockIdx.x : blockIdx.x - kernel.lm_blocks;
-  const int row_tiles = grid.padded_rows(of_lm) / kInputRows + 1;
-  const int n = block / kernel.column_tiles / row_tiles;
-  const int first_row = block / kernel.column_tiles % row_tiles * kInputRows;
-  const int first_column = block % kernel.column_tiles * kInputColumns;
+  const int row_panels = grid.padded_rows(of_lm) / kInputRows + 1;
+  const int n = block / kernel.column_panels / row_panels;
+  const int first_row = block / kernel.column_panels % row_panels * kInputRows;
+  const int first_column = block % kernel.column_panels * kInputColumns;
   const auto row = [&](int i) { return grid.input_row(n, of_lm, first_row + i); };
 
   const Walk walk = {grid, shared, row(threadIdx.x % kInputRows), first_column};
   typename Walk::Owned own, sums = {};
-  const bool faint = __syncthreads_or(walk.template walk<false>(own, sums));
+  const bool underflows = __syncthreads_or(walk.template walk<false>(own, sums));
   walk.load_own(own);
 #pragma unroll
   for (int i = 0; i < kInputRows * Walk::kOwned; ++i) {
     sums[i / Walk::kOwned][i % Walk::kOwned] *=
         exponential(own[i / Walk::kOwned][i % Walk::kOwned]);
   }
-  if (faint) walk.template walk<true>(own, sums);
+  if (underflows) walk.template walk<true>(own, sums);
 #pragma unroll
   for (int i = 0; i < kInputRows * Walk::kOwned; ++i) {
     values[i / Walk::kOwned][i % Walk::kOwned * kSimpleThreads + threadIdx.x] =
@@ -151,15 +151,15 @@ WRNNT_INLINE void run(const InputGradientKernel<Real>& kernel) {
   }
 
   const int columns = lesser(grid.batch.scores.vocabulary - first_column, int(kInputColumns));
-  const auto tile = [&](int i) {
-    return GradientTile<Real>{grid, row(i), first_column, columns, values[i]};
+  const auto slice = [&](int i) {
+    return GradientSlice<Real>{grid, row(i), first_column, columns, values[i]};
   };
   __syncthreads();
-  if (threadIdx.x < kInputRows) tile(threadIdx.x).add_arcs();
+  if (threadIdx.x < kInputRows) slice(threadIdx.x).add_arcs();
   __syncthreads();
 #pragma unroll 1
   for (int i = threadIdx.x / kWarp; i < kInputRows; i += kSimpleWarps) {
-    tile(i).write(threadIdx.x % kWarp, kWarp);
+    slice(i).write(threadIdx.x % kWarp, kWarp);
   }
 }
 

@@ -13,9 +13,7 @@
 namespace wrnnt {
 
 // The longest chunk whose arcs, and the next one's, stay in the registers of a full block.
-#if defined(WRNNT_SWEEP_CHUNK)
-constexpr int kFloatChunk = WRNNT_SWEEP_CHUNK;
-#elif defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 700
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 700
 constexpr int kFloatChunk = 10;
 #else
 constexpr int kFloatChunk = 8;
@@ -23,7 +21,7 @@ constexpr int kFloatChunk = 8;
 
 // What warps pass on, in shared memory.
 template <typename Real>
-struct Relay {
+struct Exchange {
   enum { kChunk = kFloatChunk * sizeof(float) / sizeof(Real) };
   // What enters each warp's first lane, for odd and even chunks.
   Weight<Real> inflow[kMaxSweepThreads / kWarp + 1][2][kChunk];
@@ -34,7 +32,7 @@ struct Relay {
 // The lattice looks the same from both corners, so has_slot works on either pair.
 template <typename Real, bool kForward, bool kBest>
 struct Sweep {
-  enum { kChunk = Relay<Real>::kChunk };
+  enum { kChunk = Exchange<Real>::kChunk };
   const Lattice lattice;
   const Batch<Real>& batch;
 
@@ -66,7 +64,7 @@ struct Sweep {
   }
 
   // Sweeps the strip that starts at `strip`. Returns whether this thread met an overflow.
-  WRNNT_INLINE bool sweep_strip(int strip, Relay<Real>& relay) const {
+  WRNNT_INLINE bool sweep_strip(int strip, Exchange<Real>& exchange) const {
     const int lane = threadIdx.x % kWarp, warp = warp_in_block();
     const int place = strip + threadIdx.x;
     const int strip_width = lesser(int(blockDim.x), lattice.width - strip);
@@ -99,13 +97,13 @@ struct Sweep {
 
     const bool ring = lattice.order == kRing;
     const int source = lane == 0 ? lattice.width - 1 : lane - 1;
-    const bool relayed = lane == 0 && !ring;
+    const bool reads_exchange = lane == 0 && !ring;
     const bool feeds = warp == 0 && lane < kChunk;
     const int start = kForward ? 0 : lattice.end_column;
     Weight<Real> value = column_at(place) == start ? unit<Real>() : absent<Real>();
     int peak = 0;
 
-    if (feeds) relay.inflow[0][begin & 1][lane] = outflow(begin * kChunk + lane, strip - 1);
+    if (feeds) exchange.inflow[0][begin & 1][lane] = outflow(begin * kChunk + lane, strip - 1);
     for (int round = begin; round <= end; ++round) {
       const int chunk = round - warp;
       const bool busy = within(chunk - warp_begin, warp_chunks);
@@ -115,16 +113,16 @@ struct Sweep {
       __syncthreads();
       Weight<Real> fed = absent<Real>();
       if (feeds && strip > 0) fed = outflow((chunk + 1) * kChunk + lane, strip - 1);
-      Weight<Real>* out = relay.inflow[warp + 1][chunk & 1];
+      Weight<Real>* out = exchange.inflow[warp + 1][chunk & 1];
 
       if (busy) {
 #pragma unroll
         for (int i = 0; i < kChunk; ++i) {
           const bool stored = within(chunk * kChunk + i - lag * place, own_rows);
-          const Weight<Real> inflow = relay.inflow[warp][chunk & 1][i];
+          const Weight<Real> inflow = exchange.inflow[warp][chunk & 1][i];
           const Weight<Real> handed = kForward ? times(value, current[i].label) : value;
           Weight<Real> taken = shuffle(handed, source);
-          if (relayed) taken = inflow;
+          if (reads_exchange) taken = inflow;
           if (lane == kWarp - 1) out[i] = handed;
           const WeightPair<Real> terms = paired(times(value, current[i].blank),
                                                 kForward ? taken : times(taken, current[i].label));
@@ -139,17 +137,17 @@ struct Sweep {
       } else if (lane < kChunk) {
         out[lane] = absent<Real>();
       }
-      if (feeds) relay.inflow[0][(chunk + 1) & 1][lane] = fed;
+      if (feeds) exchange.inflow[0][(chunk + 1) & 1][lane] = fed;
     }
-    if (kForward && place == lattice.end_column) relay.paths = value;
+    if (kForward && place == lattice.end_column) exchange.paths = value;
     return own_rows && peak == kRange;
   }
 
   // Returns whether any weight overflowed.
-  WRNNT_INLINE bool run(Relay<Real>& relay) const {
+  WRNNT_INLINE bool run(Exchange<Real>& exchange) const {
     bool overflow = false;
     for (int strip = 0; strip < lattice.width; strip += blockDim.x) {
-      overflow |= __syncthreads_or(sweep_strip(strip, relay)) != 0;
+      overflow |= __syncthreads_or(sweep_strip(strip, exchange)) != 0;
     }
     return overflow;
   }
@@ -157,17 +155,17 @@ struct Sweep {
 
 template <typename Real, bool kBest>
 WRNNT_INLINE void run(const SweepKernel<Real, kBest>& kernel) {
-  __shared__ Relay<Real> relay;
+  __shared__ Exchange<Real> exchange;
   const Batch<Real>& batch = kernel.batch;
   const SweepItem item = sweep_item(batch, blockIdx.x);
   const Lattice lattice = batch.utterances[item.utterance].lattice;
   sweep_one_way(
       batch, item, kernel.costs, threadIdx.x == 0,
       [&] {
-        const bool overflow = Sweep<Real, true, kBest>{lattice, batch}.run(relay);
-        return overflow ? overflowed<Real>() : relay.paths;
+        const bool overflow = Sweep<Real, true, kBest>{lattice, batch}.run(exchange);
+        return overflow ? overflowed<Real>() : exchange.paths;
       },
-      [&] { return Sweep<Real, false, kBest>{lattice, batch}.run(relay); });
+      [&] { return Sweep<Real, false, kBest>{lattice, batch}.run(exchange); });
 }
 
 }  // namespace wrnnt

@@ -11,7 +11,7 @@ constexpr int kInvalidContext = 201, kInvalidHandle = 400;  // CUDA's
 // Runs `work` where torch would: in the thread's context if that is on this GPU. It may be a green
 // context, whose stream 0 is not the primary's, so leaving it would race with torch's kernels.
 template <typename Work>
-int beside_torch(const Driver& driver, int gpu, const Module& module, Work work) {
+int in_torch_context(const Driver& driver, int gpu, const Module& module, Work work) {
   if (driver.hip) return driver.on_gpu(gpu, nullptr, work);
   void* context = nullptr;
   if (const int error = driver.cuda_current_context(&context)) return error;
@@ -38,7 +38,7 @@ int launch(const wrnnt_device& device, Kernel kernel, long long blocks, int thre
     return WRNNT_TOO_MANY_BLOCKS;
   }
   void* parameters[] = {const_cast<void*>(arguments)};
-  return beside_torch(driver, device.gpu, *module, [&] {
+  return in_torch_context(driver, device.gpu, *module, [&] {
     return driver.launch_kernel(module->functions[int(kernel)].handle, unsigned(blocks), 1, 1,
                                 unsigned(threads), 1, 1, 0, device.stream, parameters, nullptr);
   });
@@ -50,8 +50,8 @@ int device_address(const wrnnt_device& device, void* pinned, void** address) {
   const Module* module = loaded_module(device.gpu);
   if (!module) return WRNNT_NOT_LOADED;
   const Driver& driver = *bound_driver();
-  return beside_torch(driver, device.gpu, *module,
-                      [&] { return driver.device_address(address, pinned, 0); });
+  return in_torch_context(driver, device.gpu, *module,
+                          [&] { return driver.device_address(address, pinned, 0); });
 }
 
 int max_threads(const wrnnt_device& device, Kernel kernel) {

@@ -8,7 +8,6 @@
 #include <atomic>
 
 #include "gpu/launch/driver.h"
-#include "gpu/launch/image.h"
 
 namespace wrnnt {
 namespace {
@@ -145,7 +144,7 @@ const Module* loaded_module(int gpu) {
 
 }  // namespace wrnnt
 
-int wrnnt_gpu_load(int gpu, const void* image, long long size, char* message, int capacity) {
+int wrnnt_gpu_load(int gpu, const void* image, char* message, int capacity) {
   using namespace wrnnt;
   const Driver* driver = bound_driver();
   if (!driver) {
@@ -156,11 +155,6 @@ int wrnnt_gpu_load(int gpu, const void* image, long long size, char* message, in
     snprintf(message, capacity, "the GPU's index is %d, not from 0 to %d", gpu, kMaxGpus - 1);
     return WRNNT_BAD_GPU;
   }
-  if (const char* damage = Image(image, size).damage(driver->hip)) {
-    snprintf(message, capacity, "the device code %s", damage);
-    return WRNNT_DAMAGED_IMAGE;
-  }
-
   auto* module = static_cast<Module*>(calloc(1, sizeof(Module)));
   if (!module) {
     snprintf(message, capacity, "the host is out of memory");

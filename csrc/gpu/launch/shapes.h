@@ -34,7 +34,7 @@ int run(Gpu gpu, Offset items, Offset /* cost */, const Job& job) {
 }
 
 template <typename T>
-void about_to_fill(Gpu, T*, Offset) {}
+void prepare_output(Gpu, T*, Offset) {}
 
 inline int prepare(Gpu gpu, const Plan& plan, const wrnnt_indices& indices, int* faults) {
   // Each block reads all the lengths, so their number is bounded.
@@ -142,20 +142,21 @@ int joint_scatter(Gpu gpu, const JointTile<Stored>& tile) {
 template <typename Real>
 int sum_cells(Gpu gpu, const SimpleGrid<Real>& grid) {
   const wrnnt_layout& layout = grid.batch.layout;
-  const int frame_tiles = layout.frames / kSumFrames + 1;
-  const int position_tiles = layout.positions / kSumPositions + 1;
-  return launch(gpu, Offset(layout.utterances) * frame_tiles * position_tiles,
-                SumCellsKernel<Real>{grid, frame_tiles, position_tiles});
+  const int frame_panels = layout.frames / kSumFrames + 1;
+  const int position_panels = layout.positions / kSumPositions + 1;
+  return launch(gpu, Offset(layout.utterances) * frame_panels * position_panels,
+                SumCellsKernel<Real>{grid, frame_panels, position_panels});
 }
 
 template <typename Real>
 int input_gradients(Gpu gpu, const SimpleGrid<Real>& grid) {
-  const Offset column_tiles = divide_up(grid.batch.scores.vocabulary, kInputColumns);
+  const Offset column_panels = divide_up(grid.batch.scores.vocabulary, kInputColumns);
   const auto blocks = [&](bool of_lm) {
-    return column_tiles * grid.batch.layout.utterances * (grid.padded_rows(of_lm) / kInputRows + 1);
+    return column_panels * grid.batch.layout.utterances *
+           (grid.padded_rows(of_lm) / kInputRows + 1);
   };
   return launch(gpu, blocks(true) + blocks(false),
-                InputGradientKernel<Real>{grid, unsigned(column_tiles), unsigned(blocks(true))});
+                InputGradientKernel<Real>{grid, unsigned(column_panels), unsigned(blocks(true))});
 }
 
 template <template <typename> class Job, typename Stored>

@@ -41,7 +41,7 @@ def bind(library, kind, name):
 
 def load(library, gpu, image):
     """Returns the status and the message."""
-    return _with_message(library.wrnnt_gpu_load, gpu, image, ctypes.c_longlong(len(image)))
+    return _with_message(library.wrnnt_gpu_load, gpu, image)
 
 
 def attach(library, kind, path):

@@ -23,7 +23,7 @@ def pytest_addoption(parser):
     add = parser.getgroup("warp-rnnt").addoption
     add("--library", metavar="PATH", help="a host library to test in place of the installed one")
     for option in EMULATORS.values():
-        add(option, metavar="PATH", help="a stand-in driver, which takes over the cpu route")
+        add(option, metavar="PATH", help="an emulated driver, which takes over the cpu route")
     add("--route", choices=["cpu", "slow-path", "gpu"], help="run only the tests of this route")
     add(
         "--sample",

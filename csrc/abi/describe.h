@@ -1,5 +1,5 @@
-// From the caller's problem and memory to a Batch. This is the one place that lays out the buffer
-// and the workspace, so wrnnt_measure cannot disagree with the stages.
+// Builds a Batch from the caller's problem and memory. This is the one place that lays out the
+// saved buffer and the workspace, so wrnnt_measure cannot disagree with the stages.
 #pragma once
 
 #include "lattice/regions.h"
@@ -7,7 +7,7 @@
 
 namespace wrnnt {
 
-// In doubles, so that a batch can be found too large without an overflow.
+// Doubles, so that counting a batch that is too large cannot overflow.
 struct Counts {
   double cells;
   double slots;
@@ -18,7 +18,7 @@ inline bool has_jumps(const wrnnt_problem& problem) {
   return problem.topology.kind == WRNNT_TDT || problem.topology.kind == WRNNT_MULTIBLANK;
 }
 
-// Without its counts and its arrays.
+// A plan whose counts and arrays are not yet filled in.
 inline Plan plan_outline(const wrnnt_problem& problem) {
   const wrnnt_layout& layout = problem.layout;
   Plan plan = {};
@@ -52,7 +52,7 @@ inline Counts count(const Plan& plan) {
   return {cells, slots, kept ? cells : 0};
 }
 
-// Hands out consecutive arrays of one block of memory, which may be null just to count the bytes.
+// Carves consecutive arrays out of one allocation. With null memory, it only counts the bytes.
 class Arrays {
  public:
   explicit Arrays(void* memory) : memory_(static_cast<char*>(memory)) {}
@@ -64,7 +64,7 @@ class Arrays {
     bytes_ += count * Offset(sizeof(T));
   }
 
-  // Always charges the same, which keeps sizes linear in the counts.
+  // Always counts the worst-case padding, so that sizes stay linear in the batch's dimensions.
   void align() {
     constexpr Offset kSector = 32;
     used_ = divide_up(used_, kSector) * kSector;
@@ -98,7 +98,7 @@ inline Plan plan_of(const wrnnt_call& call) {
   return plan_in(call.problem, buffer);
 }
 
-// In each block, arrays with larger elements come first, so all stay aligned.
+// In each allocation, arrays with larger elements come first, so all stay aligned.
 template <typename Real>
 Batch<Real> batch_in(const Plan& plan, Arrays& buffer, Arrays& forward, Arrays& backward) {
   Batch<Real> batch = {};
@@ -106,7 +106,7 @@ Batch<Real> batch_in(const Plan& plan, Arrays& buffer, Arrays& forward, Arrays& 
   const int goal = plan.options.goal, source = plan.scores.source;
   const bool jumps = plan.jump_count > 0, both_ways = sweep_directions(plan) == 2;
   const Offset slots = plan.slots, sums = Offset(count(plan).sums);
-  // The jumps' gradient needs their weights. Others need only alpha and beta.
+  // With jumps, the backward pass needs the arcs' weights too, so they go in the saved buffer.
   Arrays& weights = jumps && goal == WRNNT_GRADIENT ? buffer : forward;
 
   buffer.align();

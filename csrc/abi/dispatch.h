@@ -1,5 +1,5 @@
-// Turns a call's device and dtype into types. Each back end has the same functions, which take a
-// Cpu or a Gpu first, so an entry point is written once for both.
+// Dispatches on a call's device and dtype. Each back end has the same functions, which take a Cpu
+// or a Gpu first, so an entry point is written once for both.
 #pragma once
 
 #include "abi/describe.h"
@@ -41,7 +41,8 @@ int with_batch(const wrnnt_call* call, Pass pass, Action action) {
   });
 }
 
-// Both passes end this way where the arcs' occupancies are wanted.
+// Writes the arcs' occupancies to px and py: a forward pass's result, or the gradient of given
+// arcs.
 template <typename Device, typename Real>
 int write_occupancies(Device device, const Batch<Real>& batch, const wrnnt_incoming& incoming,
                       void* px, void* py) {

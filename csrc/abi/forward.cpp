@@ -97,7 +97,7 @@ int weigh_arcs(Device device, const Batch<Real>& batch, const void* scores) {
 template <bool kBest, typename Device, typename Real>
 int sweep_any(Device device, const Batch<Real>& batch, Real* costs) {
   if (batch.jump_count) return sweep_jumps<kBest>(device, batch, costs);
-  // These two need a cell's neighbours, and so wait for the last tile.
+  // Both jobs read a cell's neighbours, so they run here, after the last tile.
   if (has_regions(batch) && batch.scores.source == WRNNT_ROWS) {
     WRNNT_TRY(run(device, batch.slots, 40, PlaceArcs<Real, RowArcs>{batch, {}}));
   } else if (!has_regions(batch) && batch.topology == WRNNT_CONSTRAINED) {

@@ -5,7 +5,7 @@ using namespace wrnnt;
 
 namespace {
 
-// The most that 32-bit indices take, with room to overshoot.
+// The limit for 32-bit indices, with a margin for loops that step past the end.
 constexpr double kMaxCount = (1LL << 31) - (1 << 20);
 
 bool jumps_are_valid(const wrnnt_problem& problem) {

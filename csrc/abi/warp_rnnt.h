@@ -24,7 +24,9 @@ enum {
 
 // ---- What is to be computed. These structs hold no address, so a caller may keep them. ----
 
-// A cell is a frame t and a label position u of one utterance.
+// A cell is a frame t and a label position u of one utterance. The "indices" are a batch's integer
+// inputs: labels, lengths, windows, boundaries and ranges. A region is k2's `boundary`, the
+// rectangle of a padded grid that an utterance uses, and a band is k2's pruned `ranges`.
 enum {
   WRNNT_PADDED,   // (utterances, frames, positions) cells, and two lengths for each utterance
   WRNNT_COMPACT,  // the same without padding
@@ -71,7 +73,7 @@ typedef struct wrnnt_scores {
 enum {
   WRNNT_REGULAR,      // the label's leads to (t, u + 1)
   WRNNT_MODIFIED,     // the label's leads to (t + 1, u + 1)
-  WRNNT_CONSTRAINED,  // as MODIFIED, and it also pays for the blank of (t, u + 1)
+  WRNNT_CONSTRAINED,  // as MODIFIED, times the blank's probability at (t, u + 1)
   WRNNT_TDT,          // both advance by one of the durations, which have a softmax of their own
   WRNNT_MULTIBLANK,   // as REGULAR, with more blanks that each advance by their duration
 };
@@ -91,8 +93,8 @@ enum { WRNNT_COSTS, WRNNT_GRADIENT, WRNNT_BEST_PATH };
 typedef struct wrnnt_options {
   double fastemit_lambda;
   double delay_penalty;
-  double sigma;  // TDT and MULTIBLANK: taken from every arc's log-weight
-  double clamp;  // limit on each token's gradient, before the incoming one; 0 for none
+  double sigma;  // TDT and MULTIBLANK: subtracted from every arc's log-weight
+  double clamp;  // limit on each token's gradient, before grad_output scales it; 0 for none
   int average_frames;
   int zero_infinity;
   int check;              // bad indices on the host end the call with WRNNT_BAD_INDICES
@@ -112,10 +114,10 @@ typedef struct wrnnt_problem {
 } wrnnt_problem;
 
 // In bytes, and each a multiple of 4. With all else fixed, each is linear in any one of the
-// layout's utterances, frames, positions, cells and labels, and in the vocabulary. So a tracer can
-// find its formula from a few small problems.
+// layout's utterances, frames, positions, cells and labels, and in the vocabulary. So
+// torch.compile's symbolic sizes can be derived from a few small problems.
 typedef struct wrnnt_sizes {
-  long long buffer;              // lasts through both passes, and may be moved
+  long long buffer;              // saved for the backward pass; it may be moved
   long long plan;                // the start of the buffer: checked copies of the indices
   long long forward_workspace;   // lasts through the forward pass
   long long backward_workspace;  // often 0
@@ -135,14 +137,15 @@ typedef struct wrnnt_call {
   wrnnt_device device;
   void* buffer;     // 16-byte aligned
   void* workspace;  // likewise: the forward or the backward one
-  // The rest is for the forward pass, and each may be null. On a GPU they are in pinned memory.
-  int* saw_logits;  // set to 1 if LOG_PROBS meets that error, which makes the utterance's cost NaN
-  // GPU: whether each utterance's indices are bad. Each is written once, so a host may watch them.
+  // The other fields are for the forward pass, and each may be null. On a GPU they are in pinned
+  // memory.
+  int* saw_logits;  // set to 1 if LOG_PROBS scores look like logits; that utterance's cost is NaN
+  // GPU: whether each utterance's indices are bad. Each is written once, so the host may poll them.
   int* faults;
   // GPU: room for the plan, if the indices are on the host. It is in use until `faults` are
-  // written. This is the one address of these that is the host's.
+  // written. This is a host address, and the other three are device addresses.
   void* host_plan;
-  const void* device_plan;  // the same memory
+  const void* device_plan;  // host_plan's memory
 } wrnnt_call;
 
 typedef struct wrnnt_integers {
@@ -169,10 +172,10 @@ typedef struct wrnnt_rows {
   int first;
   int count;
   int columns;  // any past the vocabulary and the durations must be -inf
-  int spare;    // how many of the last rows have no cell. Their gradient is 0.
+  int spare;    // padding rows at the end, counted in `count`. Their gradient is 0.
 } wrnnt_rows;
 
-// The gradient of each utterance's cost: a Real every `stride` elements.
+// The gradient of each utterance's cost (autograd's grad_output): a Real every `stride` elements.
 typedef struct wrnnt_incoming {
   const void* data;
   long long stride;
@@ -196,7 +199,7 @@ typedef struct wrnnt_arcs {
   const void* py;
 } wrnnt_arcs;
 
-// The best path. The first three are shaped like the labels, which must have rows.
+// The best path. The first three arrays are shaped like the labels, which must be padded, not flat.
 typedef struct wrnnt_path {
   long long* frames;     // the frame that emits each label; -1 in padding and without a path
   long long* durations;  // the frames that each label advances; -1 likewise
@@ -218,7 +221,7 @@ typedef struct wrnnt_results {
 typedef struct wrnnt_gradients {
   wrnnt_incoming incoming;
   void* first;    // of the rows, which it may overwrite; of am; or of px. 16-byte aligned.
-  void* second;   // of the durations, if they are apart; of lm; or of py
+  void* second;   // of the durations, if they are a separate array; of lm; or of py
   void* unigram;  // each utterance's part, as (utterances, vocabulary) Reals; or null
 } wrnnt_gradients;
 
@@ -255,18 +258,19 @@ enum {
   WRNNT_MARKED,     // the live cells that the caller has marked
 };
 
-// Some of a fused joint's cells.
+// The cells of a fused joint that get rows of logits. See losses/selection.h.
 typedef struct wrnnt_selection {
   void* words;    // 8 bytes for each 32 positions, or fewer, of each frame of the padded batch
   void* tallies;  // 32 bytes for each of those frames, each utterance, and one more
   int* cells;     // room for the list
   const unsigned char* marks;  // MARKED: one for each cell of the layout
-  // UNPROVEN: a round takes as long as making round_cost + cell_cost * (an utterance's cells) rows.
+  // UNPROVEN: one more round takes as long as computing round_cost + cell_cost * (an utterance's
+  // cells) rows of logits.
   double round_cost;
   double cell_cost;
   int rule;
-  int is_kept;  // with the list: these are all the forward pass's rows, and OCCUPIED is to repeat
-                // them
+  // For wrnnt_list_selected: this is the forward pass's only tile, so OCCUPIED must repeat it.
+  int is_kept;
 } wrnnt_selection;
 
 // A tile of the hidden layer: `count` of the selected cells, from the `first` of them on.
@@ -277,11 +281,11 @@ typedef struct wrnnt_hidden {
   int first;
   int count;
   int columns;  // a multiple of 8. Any past the width hold ones, for the bias's gradient.
-  int is_only;  // whether its pass has no other tile
-  int spare;    // further rows that have no cell, and get units of 0
+  int is_only;  // whether it is the only tile of this forward or backward pass
+  int spare;    // padding rows after `count`, which get units of 0
 } wrnnt_hidden;
 
-// Fills a (rows, columns) target from the top of a source, from `first_column` on.
+// Fills a (rows, columns) target from a source's first rows, from `first_column` on.
 typedef struct wrnnt_copy {
   const void* source;
   void* target;
@@ -293,14 +297,14 @@ typedef struct wrnnt_copy {
   int dtype;
   int rows;
   int columns;
-  int adds;  // to what the target holds
+  int adds;  // whether to add to the target, not overwrite it
 } wrnnt_copy;
 
 // A tile of logits, and for a backward pass the room for their gradient, which may be the tile's.
 typedef struct wrnnt_logits {
   wrnnt_rows rows;
   void* gradient;            // null if it is not wanted
-  void* durations_gradient;  // if the durations are apart
+  void* durations_gradient;  // if the durations are a separate array
 } wrnnt_logits;
 
 // One tile's share of an objective that has results for each cell. Both arrays are Reals, with a
@@ -324,8 +328,8 @@ typedef struct wrnnt_objective {
 WRNNT_API int wrnnt_abi_version(void);
 WRNNT_API const char* wrnnt_status_text(int status);
 
-// Refuses a problem that has no meaning, or more lattice nodes than an int can count. The other
-// calls take only problems that passed.
+// Refuses a problem whose fields do not fit together, or that has more cells than an int can count.
+// The other calls take only problems that it accepted.
 WRNNT_API int wrnnt_measure(const wrnnt_problem* problem, wrnnt_sizes* sizes);
 
 // `scores` is a wrnnt_rows, wrnnt_sums or wrnnt_arcs, by the problem's source. Bad indices make an
@@ -399,7 +403,7 @@ WRNNT_API int wrnnt_cell_occupancies(const wrnnt_call* call, void* occupancies);
 // and of the buffer only the plan, which wrnnt_forward makes from the indices alone.
 
 // A cell's values are the log-probabilities of the blank, its label, the other tokens together, and
-// TDT's durations. It saves two Reals more than that.
+// TDT's durations. `saved` has two more Reals a cell than `values`.
 WRNNT_API int wrnnt_cell_arcs(const wrnnt_call* call, const wrnnt_objective* objective);
 WRNNT_API int wrnnt_cell_arcs_gradient(const wrnnt_call* call, const wrnnt_objective* objective);
 // The L1 norm of that gradient in each cell, as a Real. It needs no tile.

@@ -1,4 +1,4 @@
-// The bounds of losses/bounds.h. Threads share out the blocks.
+// The bounds of losses/bounds.h. Parallel over the blocks.
 #pragma once
 
 #include "cpu/parallel.h"

@@ -1,4 +1,4 @@
-// The fused joint. Threads share out rows, and the compiler vectorises each eight columns.
+// The fused joint. Parallel over rows. The compiler vectorises eight columns at a time.
 #pragma once
 
 #include "cpu/parallel.h"
@@ -7,7 +7,7 @@
 namespace wrnnt {
 
 // Calls visit(k, activation) for `count` octets from `begin`. Each loop has one activation, so that
-// the compiler can take the choice out of it.
+// the compiler can hoist the branch out of it.
 template <typename Visit>
 WRNNT_INLINE void for_each_octet(const wrnnt_joint& joint, int begin, int count, Visit visit) {
   const int split = clamped(joint.tanh_from / kOctet - begin, 0, count);
@@ -36,7 +36,7 @@ int joint_hidden(Cpu cpu, const JointTile<Stored>& tile) {
                                 : write_hidden_rows<Stored>(cpu, tile);
 }
 
-constexpr int kSummedOctets = 32;  // whose sums stay in the nearest cache
+constexpr int kSummedOctets = 32;  // few enough for their sums to stay in L1
 
 // Calls visit(tile, row, begin, count) on slices of the octets of some states' rows.
 template <typename Tile, typename Visit>
@@ -52,7 +52,7 @@ int for_each_slice(Cpu cpu, const Tile& shared, StateRows rows, Visit visit) {
   });
 }
 
-// Takes a frame's rows back through dropout and the activation, in place, and sums them.
+// Backpropagates a frame's rows through dropout and the activation, in place, and sums them.
 template <typename State, typename Stored>
 void scatter_frame(const JointTile<Stored>& tile, int encoder_row, int begin, int count) {
   const FrameRows frame = tile.frame_rows(encoder_row);
@@ -79,7 +79,7 @@ void scatter_frame(const JointTile<Stored>& tile, int encoder_row, int begin, in
     tile.store_sum(tile.encoder_gradient, encoder_row, begin + k, sums[k]);
 }
 
-// After scatter_frame.
+// Sums a label position's rows, after scatter_frame has run on them.
 template <typename Stored>
 void scatter_position(const JointTile<Stored>& tile, PositionCells cells, int begin, int count) {
   if (cells.begin >= cells.end && tile.hidden.first > 0) return;

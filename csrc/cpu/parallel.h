@@ -1,5 +1,5 @@
-// The CPU back end's parallel loop, whose threads last for one call. With no pool there is no state
-// for fork() to break, and no second OpenMP runtime beside torch's.
+// The CPU back end's parallel loop, whose threads last for one call. There is no thread pool for
+// fork() to break, and no second OpenMP runtime beside torch's.
 #pragma once
 
 #include "abi/warp_rnnt.h"
@@ -28,8 +28,8 @@ int parallel_for(Cpu cpu, Offset count, Offset cost, Body body) {
   };
   cost = greater(cost, 1LL);
   const Offset threads = greater(cpu.device.threads, 1);
-  // Long pieces keep threads off each other's pages. Short ones even out the padding, and let a
-  // call be cancelled.
+  // Long pieces keep threads off each other's pages. Short ones balance the load of padded batches,
+  // and let a call be cancelled.
   const Offset piece =
       clamped(count / (32 * threads), kLeastPieceCost / cost + 1, kMostPieceCost / cost + 1);
   Work work = {body, cpu.device.cancel, count, piece, 0};
@@ -43,7 +43,7 @@ int parallel_for(Cpu cpu, Offset count, Offset cost, Body body) {
     return nullptr;
   };
 
-  // Threads start one after another, so the best number is the root of the work over their cost.
+  // Threads start one after another, so the best number is sqrt(work / the cost of starting one).
   const Offset worthwhile = Offset(__builtin_sqrt(double(count) * double(cost) / kThreadCost));
   run_on_threads(int(lesser(lesser(threads, count), worthwhile)), drain, &work);
   return work.cancelled() ? WRNNT_CANCELLED : WRNNT_OK;

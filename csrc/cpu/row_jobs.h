@@ -1,4 +1,4 @@
-// Runs the jobs of losses/row_job.h. Threads share out the rows.
+// Runs the jobs of losses/row_job.h. Parallel over the rows.
 #pragma once
 
 #include "cpu/parallel.h"

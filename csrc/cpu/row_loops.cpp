@@ -1,4 +1,4 @@
-// The row passes for any processor (SSE2 or NEON), and the choice among instruction sets.
+// The loops over rows for any processor (SSE2 or NEON), and the choice among instruction sets.
 #include "cpu/vector_loops.h"
 
 namespace wrnnt {

@@ -1,4 +1,4 @@
-// The passes over whole rows. They are the CPU back end's only vector code, and are compiled once
+// The loops over whole rows. They are the CPU back end's only vector code, and are compiled once
 // for each instruction set from cpu/vector_loops.h.
 #pragma once
 
@@ -35,7 +35,8 @@ struct alignas(32) Panel {
   Real at[kPanelRows][kColumns];
 };
 
-// For the simple loss's matrix products.
+// For the simple loss's matrix products, which work on panels: parts of a matrix that fit the
+// cache.
 template <typename Real>
 struct ProductLoops {
   // Pads `out` with zeros to a whole number of vectors, as the other two need.

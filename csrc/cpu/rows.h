@@ -1,4 +1,4 @@
-// Stages 1 and 3 for rows of scores. Threads share out the rows.
+// Stages 1 and 3 for rows of scores. Parallel over the rows.
 #pragma once
 
 #include "cpu/parallel.h"

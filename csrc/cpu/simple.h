@@ -1,4 +1,4 @@
-// The simple loss's matrix products, in tiles that fit the cache. Threads share out the tiles.
+// The simple loss's matrix products, in panels that fit the cache. Parallel over the panels.
 #pragma once
 
 #include "cpu/parallel.h"
@@ -23,7 +23,7 @@ RowSum<Real> sum_underflowing_cell(const SimpleGrid<Real>& grid, int n, int fram
   return sum;
 }
 
-// exp of a tile's width of an input row. lm's is 0 in its cells' blank and label columns.
+// exp of one panel's columns of an input row. lm's is 0 in its cells' blank and label columns.
 template <typename Real>
 void load_row(const SimpleGrid<Real>& grid, int n, bool of_lm, int place, int first, Real* out) {
   const ProductLoops<Real>& loops = best_loops();
@@ -35,7 +35,7 @@ void load_row(const SimpleGrid<Real>& grid, int n, bool of_lm, int place, int fi
   if (within(label, columns)) out[label] = 0;
 }
 
-// An item is a tile of frames by a tile of positions.
+// An item is a panel of frames by a panel of positions.
 template <typename Real>
 int sum_cells(Cpu cpu, const SimpleGrid<Real>& grid) {
   const ProductLoops<Real>& loops = best_loops();
@@ -74,8 +74,8 @@ int sum_cells(Cpu cpu, const SimpleGrid<Real>& grid) {
   });
 }
 
-// For a tile of one input: sums the other input's rows, each times its cell's factor. Returns
-// whether it left out a faint cell.
+// For a panel of one input: sums the other input's rows, each times its cell's factor. Returns
+// whether it left out an underflowing cell.
 template <typename Real>
 bool weigh_other_rows(const SimpleGrid<Real>& grid, const InputRow* rows, int count, int first,
                       Panel<Real>& sums) {
@@ -123,7 +123,7 @@ void add_underflowing_cells(const SimpleGrid<Real>& grid, const InputRow& row, i
   }
 }
 
-// An item is a tile of one input's gradient.
+// An item is a panel of one input's gradient.
 template <typename Real>
 int input_gradient(Cpu cpu, const SimpleGrid<Real>& grid, bool of_lm) {
   const ProductLoops<Real>& loops = best_loops();

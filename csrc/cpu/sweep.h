@@ -1,4 +1,4 @@
-// Stage 2: the recurrence of lattice/lattice.h. Threads share out the utterances and their two
+// Stage 2: the recurrence of lattice/lattice.h. Parallel over the utterances and their two
 // directions. The columns of a step do not depend on each other, so the processor overlaps them.
 #pragma once
 
@@ -76,7 +76,8 @@ bool find_beta(const Lattice lattice, const Arcs<Real>* arcs, WeightPair<Real>* 
 template <typename Real>
 constexpr int kJumpRun = 20 / sizeof(Real);  // jumps whose loads overlap
 
-// Each cell leaves what its column's labels bring in the alpha of the cell above it.
+// Each cell stores the paths that leave by a label in the alpha of (t, u + 1), which adds its own
+// to them one step later.
 template <bool kBest, typename Real>
 Weight<Real> find_jump_alpha(const Batch<Real>& batch, const Lattice lattice) {
   const bool has_instant = batch.jumps[0].duration == 0;

@@ -7,8 +7,8 @@ namespace wrnnt {
 // thread cannot start, the others must do its share.
 void run_on_threads(int threads, void* (*work)(void*), void* shared);
 
-// A large array is fresh from the system, and faulting it in by small pages takes several times as
-// long as computing it. This is only advice.
+// A large array is newly mapped, and its page faults at 4 KiB take several times as long as
+// computing it. This is only a hint to the kernel.
 void prefer_huge_pages(void* memory, long long bytes);
 
 }  // namespace wrnnt

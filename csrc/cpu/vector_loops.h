@@ -29,7 +29,7 @@ WRNNT_INLINE RealOf<Stored> row_maximum(const Stored* row, int whole, VectorOf<S
   return maximum;
 }
 
-// Two loops, the second from cache.
+// One loop finds the maximum, and a second sums the row, which is by then in the cache.
 template <typename Stored>
 RowSum<RealOf<Stored>> sum_row(const Stored* row, int columns) {
   using Real = RealOf<Stored>;
@@ -40,7 +40,7 @@ RowSum<RealOf<Stored>> sum_row(const Stored* row, int columns) {
   const Real maximum = row_maximum(row, whole, tail), offset = offset_for(maximum);
 
   // Scores equal to the maximum are counted, not summed. The sums are moved into a double before
-  // they grow long enough to drift.
+  // rounding error builds up.
   constexpr int kRun = 32 * kWidth;
   double rest = 0, ties = 0;
   for (int first = 0; first <= whole; first += kRun) {
@@ -51,7 +51,7 @@ RowSum<RealOf<Stored>> sum_row(const Stored* row, int columns) {
     };
     if (first == 0) add(tail);
     for (int i = first; i < lesser(first + kRun, whole); i += kWidth) {
-      // Memory would idle during this pass, so it fetches what the next row's first pass needs.
+      // This loop reads only the cache, so it prefetches the next row.
       prefetch(row + i, columns);
       add(load(row + i));
     }
@@ -165,7 +165,7 @@ void exponentiate(const Real* row, Real* out, int columns) {
   if (i < columns) store(out + i, exponential(load_some(row + i, columns - i, -infinity<Real>())));
 }
 
-// Blocks of 4 by 3 sums stay in registers. One that overhangs its tile repeats the last row.
+// Blocks of 4 by 3 sums stay in registers. One that overhangs its panel repeats the last row.
 template <typename Real>
 void add_dot_products(const Panel<Real>& a, int a_rows, const Panel<Real>& b, int b_rows,
                       int columns, double (*sums)[kPanelRows]) {
@@ -192,7 +192,7 @@ template <typename Real>
 void add_weighted_rows(const Real (*factors)[kPanelRows], const Panel<Real>& rows, int count,
                        Panel<Real>& sums, int sum_rows, int columns) {
   constexpr int kWidth = kLanes<Real>, kDown = 6;
-  static_assert(kPanelRows % kDown == 0, "a block must not overhang the tile");
+  static_assert(kPanelRows % kDown == 0, "a block must not overhang the panel");
   for (int top = 0; top < sum_rows; top += kDown) {
     for (int k = 0; k < columns; k += 2 * kWidth) {
       const int next = k + kWidth < columns ? k + kWidth : k;

@@ -16,7 +16,7 @@ struct Search {
   bool has_all_rows;
   bool is_loose;   // many paths run through cells that have only bounds
   bool is_proven;  // so its lattice is final, and is not swept again
-  bool is_kept;    // the backward pass takes the forward pass's one tile, and so the same cells
+  bool is_kept;    // the backward pass reuses the forward pass's only tile, and so its cells
 };
 
 struct alignas(16) Utterance {
@@ -30,7 +30,7 @@ struct alignas(16) Utterance {
   // Where a region begins in the padded grid. Its frames and positions count from there.
   int begin_frame;
   int begin_position;
-  int invalid;        // raised before the sweep, by bad indices or scores: the cost is NaN
+  int invalid;        // set before the sweep, by bad indices or scores: the cost is NaN
   int beta_overflow;  // only the gradient is NaN
 };
 
@@ -42,14 +42,15 @@ struct Window {
   int last;
 };
 
-// One length of arc in lattice/jumps.h.
+// One duration that an arc may have: one of TDT's, or a big blank. See lattice/jumps.h.
 struct Jump {
   int duration;
   int column;  // of its score
 };
 
-// All that is known before any score is read. Its arrays are copies, which were checked. The
-// stages trust only these, so bad input, or input that changes later, touches no stray memory.
+// All that is known before any score is read. Its arrays are checked copies of the indices. The
+// stages trust only these, so bad input, or input that changes later, causes no access out of
+// bounds.
 struct Plan {
   wrnnt_options options;
   wrnnt_layout layout;
@@ -57,7 +58,7 @@ struct Plan {
   int topology;
   Order order;
   int jump_count;
-  int width;  // cells to a frame, unless compact
+  int width;  // cells in each frame, unless the layout is compact
   int cells;  // padding included
   int slots;
 
@@ -101,7 +102,7 @@ WRNNT_INLINE bool label_takes_frame(const Plan& plan) {
   return plan.topology == WRNNT_MODIFIED || plan.topology == WRNNT_CONSTRAINED;
 }
 
-// Occupancies need both alpha and beta, which are then found side by side.
+// Occupancies need both alpha and beta, which are then computed in parallel.
 WRNNT_INLINE int sweep_directions(const Plan& plan) {
   return plan.options.goal == WRNNT_GRADIENT || plan.options.bounds ? 2 : 1;
 }
@@ -144,7 +145,7 @@ WRNNT_INLINE void record_total(const Plan& plan, int n, Weight<Real> paths) {
                      float(plan.options.negligible * cost_scale / utterance.lattice.width)};
 }
 
-// What every sweep does around its recurrence. find_alpha() returns the weight of all paths, and
+// The set-up and results that all sweeps share. find_alpha() returns the weight of all paths, and
 // find_beta() whether a weight overflowed. Of the threads that share the item, one `writes`.
 // `costs` is null in a sweep that only serves to choose cells.
 template <typename Real, typename Alpha, typename Beta>

@@ -18,7 +18,7 @@ struct TraceBestPath {
     return weight >= best - best * Real(path.tie);
   }
 
-  // The lanes look at the next frames together, so a run of blanks costs one wait for memory.
+  // The lanes check the next frames in parallel, so a run of blanks costs the latency of one load.
   template <typename Team>
   WRNNT_INLINE void trace(int n, const Utterance& utterance, Team team) const {
     const int frames = utterance.frames, duration = label_takes_frame(batch);

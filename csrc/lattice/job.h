@@ -1,8 +1,9 @@
-// A job is work that both back ends run from one source: a struct whose operator()(item, team) is
-// called once for each item, in any order.
+// A job is a loop body that the CPU and the GPU run from one source: a struct whose
+// operator()(item, team) is called once for each item, in any order.
 //
-// The team is the threads that share one item. On the CPU it is always one thread. It has `lane`,
-// `kSize`, `sum` and `maximum` over its lanes, and `sum_before` over the lower lanes.
+// The team is the threads that share one item: one thread, or one warp. On the CPU it is always one
+// thread. It has `lane` (the thread's index), `kSize`, the reductions `sum` and `maximum`, and
+// `sum_before`, an exclusive prefix sum.
 #pragma once
 
 namespace wrnnt {

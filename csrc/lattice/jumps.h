@@ -7,7 +7,8 @@
 //   label(t, u) q_j(t, u)  to (t+d, u+1)   if t+d < T; in multi-blank, only for d = 0
 //
 // Every arc still leads to a later diagonal, so the cells of one do not depend on each other. This
-// file has the sums over one cell's jumps, which read memory, so that no duration is too long.
+// file has the sums over one cell's jumps. They read the lattice from memory, so they work for any
+// duration.
 #pragma once
 
 #include "lattice/layout.h"
@@ -19,11 +20,12 @@ struct JumpCell {
   Lattice lattice;
   int frame;
   int position;
-  int row;  // that of its diagonal
+  int row;  // the lattice's row of slots that holds its diagonal
 
   WRNNT_INLINE int own_slot() const { return lattice.first_slot + row * lattice.width + position; }
 
-  // Of the cell `frames` later, which may be negative, and `labels` higher. It must be live.
+  // The slot of the cell `frames` later, which may be negative, and `labels` higher. It must be
+  // live.
   WRNNT_INLINE int slot(int frames, int labels = 0) const {
     int moved = row + frames + labels;
     moved += moved < 0 ? lattice.rows : moved >= lattice.rows ? -lattice.rows : 0;
@@ -46,8 +48,8 @@ WRNNT_INLINE bool label_may_take(const Plan& plan, int duration) {
   return plan.topology == WRNNT_TDT || duration == 0;
 }
 
-// For a jump's two arcs: q_j times beta at the arc's far end. No load is under a condition, so
-// those of several jumps overlap.
+// For a jump's two arcs: q_j times beta at the arc's far end. The loads are unconditional, so that
+// those of several jumps can be in flight together.
 template <typename Real>
 WRNNT_INLINE Arcs<Real> onward(const Batch<Real>& batch, const JumpCell& cell, int jump) {
   const int duration = batch.jumps[jump].duration, left = cell.lattice.rows - cell.frame;
@@ -63,14 +65,14 @@ WRNNT_INLINE Arcs<Real> onward(const Batch<Real>& batch, const JumpCell& cell, i
           times(weight, by_label ? label : absent<Real>())};
 }
 
-// beta's two terms, from the arcs of a cell and what lies beyond them.
+// beta's two terms, from the arcs of a cell and onward()'s sums for them.
 template <typename Real>
 WRNNT_INLINE WeightPair<Real> beta_terms(Arcs<Real> arcs, Arcs<Real> beyond) {
   return paired(times(arcs.blank, normalized(beyond.blank)),
                 times(arcs.label, normalized(beyond.label)));
 }
 
-// Adds what lies beyond a cell's jumps from `first_jump` on. The loads of kRun jumps overlap.
+// Adds onward() of a cell's jumps from `first_jump` on. The loads of kRun jumps overlap.
 template <bool kBest, int kRun, typename Real>
 WRNNT_INLINE void add_onward(const Batch<Real>& batch, const JumpCell& cell, int first_jump,
                              Arcs<Real>& sums) {
@@ -89,7 +91,7 @@ WRNNT_INLINE void add_onward(const Batch<Real>& batch, const JumpCell& cell, int
   }
 }
 
-// Stores and returns a cell's beta. `peak` follows the largest exponent, to find an overflow.
+// Stores and returns a cell's beta. `peak` tracks the largest exponent, to detect an overflow.
 template <bool kBest, typename Real>
 WRNNT_INLINE Weight<Real> store_beta(const Batch<Real>& batch, int slot, Arcs<Real> arcs,
                                      Arcs<Real> beyond, int& peak) {
@@ -127,7 +129,7 @@ WRNNT_INLINE void add_landing(const Batch<Real>& batch, const JumpCell& cell, in
   }
 }
 
-// Once every alpha is known.
+// The weight of all paths, once every alpha is known.
 template <bool kBest, typename Real>
 WRNNT_INLINE Weight<Real> all_jump_paths(const Batch<Real>& batch, const Lattice& lattice) {
   const JumpCell last = jump_cell(lattice, lattice.rows - 1, lattice.end_column);

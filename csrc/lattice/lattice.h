@@ -1,7 +1,7 @@
 // The lattice behind every loss, and its recurrence.
 //
-// An utterance has T frames and U labels. In cell (t, u), u labels are out and frame t is being
-// read. Two arcs leave it, whose weights blank(t, u) and label(t, u) are probabilities:
+// An utterance has T frames and U labels. In cell (t, u), u labels have been emitted and frame t is
+// being read. Two arcs leave it, whose weights blank(t, u) and label(t, u) are probabilities:
 //
 //   u = 2    o ---> o ---> o ---> o ---> end      --->  blank
 //            ^      ^      ^      ^
@@ -20,9 +20,10 @@
 // log-weight. With max in place of +, beta is the weight of the best path (Viterbi).
 //
 // In the modified and constrained topologies a label's arc leads to (t+1, u+1). To treat all alike,
-// the sweeps see steps and columns: from (step, column) the blank leads to (step + 1, column), and
-// the label to (step + 1, column + 1). The cells of a step do not depend on each other, and lie
-// side by side in memory. A cell's place there is its slot. lattice/jumps.h has longer arcs.
+// the sweeps (the forward-backward algorithm) index cells by step and column, where a lattice's
+// column is a label position: from (step, column) the blank leads to (step + 1, column), and the
+// label to (step + 1, column + 1). The cells of a step do not depend on each other, and lie side by
+// side in memory. A cell's place there is its slot. lattice/jumps.h has longer arcs.
 #pragma once
 
 #include "numeric/weight.h"
@@ -30,19 +31,20 @@
 namespace wrnnt {
 
 enum Order : int {
-  // A label takes no frame, so cell (t, u) is at step t + u. Steps wrap around the rows, which
-  // needs exactly one slot a cell whatever the shape.
+  // A label takes no frame, so cell (t, u) is at step t + u. Step s is stored in row s % rows, so
+  // each cell takes exactly one slot, with no padding.
   kByDiagonal,
-  // Each step has a row of its own, as when a label takes a frame.
+  // Each step has a row of slots of its own, as when a label takes a frame.
   kByStep,
-  // As kByStep, but the last column's label arc leads to the first. It holds a moving band of at
-  // most kMaxRingWidth positions, with u in column u % width.
+  // As kByStep, but the last column's label arc leads to the first. This ring buffer holds a pruned
+  // band of at most kMaxRingWidth positions, with u in column u % width.
   kRing,
 };
 
 constexpr int kMaxRingWidth = 32;
 
-// Paths start at step 0 of column 0, and end in `end_column`, past the last step.
+// One utterance's slots, as a (rows, width) array. Paths start at step 0 of column 0, and end in
+// `end_column`, past the last step.
 struct Lattice {
   int first_slot;
   int rows;
@@ -102,7 +104,7 @@ struct Occupancy {
   Real label;
 };
 
-// Of the two arcs that leave a cell. `beta` is kept as its two terms for this.
+// The occupancies of the two arcs that leave a cell. `beta` is kept as its two terms for this.
 template <typename Real>
 WRNNT_INLINE Occupancy<Real> occupancy(const Total& total, Weight<Real> alpha,
                                        WeightPair<Real> beta) {

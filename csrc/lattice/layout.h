@@ -29,7 +29,8 @@ WRNNT_INLINE int band_start(const Plan& plan, int n, int frame) {
 // The last utterance that starts at or before a compact cell.
 WRNNT_INLINE int compact_utterance(const Plan& plan, int index) {
   const Utterance* utterances = plan.utterances;
-  // Bucketed batches have utterances of much the same size, so a guess spares most searches.
+  // Bucketed batches have utterances of much the same size, so interpolating usually avoids the
+  // binary search.
   const int all = plan.layout.utterances, last = all - 1;
   int n = lesser(int(float(index) * all * reciprocal(float(plan.cells))), last);
   const int begin = utterances[n].first_cell, end = utterances[lesser(n + 1, last)].first_cell;
@@ -43,7 +44,7 @@ WRNNT_INLINE int compact_utterance(const Plan& plan, int index) {
   return n;
 }
 
-// Rows from one frame to the next.
+// The stride between frames, in rows of scores.
 WRNNT_INLINE int frame_pitch(const Plan& plan, const Utterance& utterance) {
   return is_compact(plan) ? utterance.labels + 1 : plan.width;
 }
@@ -94,7 +95,7 @@ WRNNT_INLINE int slot_of(const Plan& plan, const Cell& cell) {
   return slot_of(plan, cell.utterance, cell.frame, cell.position);
 }
 
-// Of the two arcs that leave a live cell.
+// The occupancies of the two arcs that leave a live cell.
 template <typename Real>
 WRNNT_INLINE Occupancy<Real> arc_occupancy(const Batch<Real>& batch, int n, int frame,
                                            int position) {

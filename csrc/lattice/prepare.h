@@ -7,7 +7,7 @@
 
 namespace wrnnt {
 
-// The room that utterances take in the compact layout.
+// The cells and labels that some utterances take in the compact layout.
 struct Extent {
   Offset cells;
   Offset labels;
@@ -17,7 +17,7 @@ WRNNT_INLINE Extent operator+(Extent a, Extent b) {
   return {a.cells + b.cells, a.labels + b.labels};
 }
 
-// Capped at 2^31, more than any batch holds, so that sums of wild lengths cannot wrap.
+// Capped at 2^31, more than any batch holds, so that sums of invalid lengths cannot overflow.
 WRNNT_INLINE Offset capped(Offset count) { return clamped(count, 0LL, 1LL << 31); }
 
 WRNNT_INLINE Extent extent_of(const wrnnt_indices& indices, int n) {
@@ -76,8 +76,9 @@ WRNNT_INLINE void record(const Plan& plan, int n, Utterance utterance, bool bad_
   if (faults) faults[n] = utterance.invalid;
 }
 
-// An item is an utterance. Labels come out in order, so none can come before an earlier label's
-// window opens, or after a later one's closes. With that, windows also bound the reachable cells.
+// An item is an utterance. Labels are emitted in order, so none can come before an earlier label's
+// window opens, or after a later one's closes. Narrowed like this, the windows also limit the
+// reachable cells.
 struct CopyWindows {
   enum { kTeam = kOneThread };
   Plan plan;
@@ -98,7 +99,7 @@ struct CopyWindows {
   }
 };
 
-// An item is four words of a plan that the host has made, in memory that the GPU can read.
+// An item is 16 bytes of a plan that the host has made in pinned memory.
 struct CopyPlan {
   enum { kTeam = kOneThread };
   const Packet<int>* source;

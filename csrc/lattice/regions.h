@@ -51,7 +51,8 @@ WRNNT_INLINE bool continues_band(const Plan& plan, const wrnnt_integers& ranges,
   return first_frame || load_integer(ranges, cell - plan.width) <= position;
 }
 
-// If `cell` is the first of its frame, notes its position, made safe to use whatever it is.
+// If `cell` is the first of its frame, stores its position, clamped so that bad ranges cannot index
+// out of bounds.
 WRNNT_INLINE void copy_band_start(const Plan& plan, const wrnnt_integers& ranges, int cell,
                                   int* starts) {
   if (cell % plan.width > 0) return;

@@ -2,12 +2,13 @@
 //
 // A softmax over some of a row's columns is never below the softmax over all of them. So a cell's
 // arcs are bounded by a softmax over the blank, the label and any big blanks. TDT's durations are
-// computed whole. A softmax ignores an offset, so the blank's weights are subtracted from the other
-// columns' weights, and the plain loss needs one dot product a cell. losses/selection.h then finds
-// the cells that need whole rows.
+// computed exactly. A softmax ignores an offset, so the blank's weights are subtracted from the
+// other columns' weights, and the plain loss needs one dot product a cell. losses/proof.h then
+// finds the cells that need whole rows.
 //
 // Both back ends work on blocks of frames and label positions, a chunk of hidden units at a time.
-// They stage the chunk of each state and each column that the block reads, converted to Reals.
+// For each chunk they first copy the block's states and the weights that it needs, as Reals, to
+// shared memory or a local array.
 #pragma once
 
 #include "losses/durations.h"
@@ -16,7 +17,7 @@
 
 namespace wrnnt {
 
-// Durations or big blanks whose scores one pass over the hidden units finds. TDT usually has five.
+// Durations or big blanks whose scores one loop over the hidden units computes: TDT's usual five.
 constexpr int kJumpsAtOnce = 5;
 
 // As load_as, for eight elements.
@@ -42,14 +43,14 @@ struct BlockStart {
 // kJumps is kJumpsAtOnce, or 0 for a loss without jumps.
 template <typename Real, int kJumps>
 struct JointBounds {
-  // A strip is kSegment neighbouring positions of one frame, which share the encoder's loads.
+  // A segment is kSegment neighbouring positions of one frame, which share the encoder's loads.
   enum { kSegment = sizeof(Real) == 4 ? 4 : 1, kSegments = 4 };
   enum { kFrames = kWarp, kPositions = kSegments * kSegment, kChunkOctets = 8 };
 
   struct Chunk {
     struct Row {
       Octet<Real> at[kChunkOctets];
-      Packet<int> padding;  // moves neighbouring rows to other banks of shared memory
+      Packet<int> padding;  // avoids bank conflicts in shared memory
     };
     Row encoder[kFrames];
     Row predictor[kPositions];
@@ -83,7 +84,7 @@ struct JointBounds {
     return cell_of(batch, block.utterance, block.frame + frame, block.position + position);
   }
 
-  // Whether any cell of a strip needs bounds.
+  // Whether any cell of a segment needs bounds.
   WRNNT_INLINE bool is_needed(BlockStart block, int frame, int segment) const {
     bool needed = false;
     for (int k = 0; k < kSegment; ++k) {
@@ -112,7 +113,7 @@ struct JointBounds {
     return own;
   }
 
-  // One of `threads` stages its share of the chunk that starts at `first_octet`. Rows and octets
+  // Each of `threads` loads its share of the chunk that starts at `first_octet`. Rows and octets
   // past the end repeat the last, so that padding is never read.
   WRNNT_INLINE void load_chunk(Chunk& chunk, BlockStart block, int first_octet, int jump,
                                int thread, int threads) const {
@@ -148,8 +149,8 @@ struct JointBounds {
     }
   }
 
-  // Adds a staged chunk to a strip's products. Each is summed in kLanes parts, so that a CPU's
-  // compiler can use vectors.
+  // Adds a chunk to a segment's dot products. Each is summed in kLanes parts, so that a CPU's
+  // compiler can vectorise it.
   template <int kLanes>
   WRNNT_INLINE void add(Products (&products)[kSegment], const Chunk& chunk, int first_octet,
                         int frame, int segment) const {
@@ -191,7 +192,8 @@ struct JointBounds {
     }
   }
 
-  // A NaN or an overflow bounds nothing. Whole rows then decide what it means for the cost.
+  // A NaN or an overflow is no valid bound. The utterance then gets all its rows of logits, which
+  // decide its cost.
   WRNNT_INLINE Real score(const Cell& cell, int column, Real product) const {
     const Real value = product + load_as<Real>(joint.bias, batch.scores.dtype, column);
     if (magnitude(product) < infinity<Real>() && value < infinity<Real>()) return value;
@@ -199,13 +201,14 @@ struct JointBounds {
     return 0;
   }
 
-  // Once all the jumps' scores are in the mantissas of their weights.
+  // Writes a cell's bounds. finish() has put the jumps' scores, for now, in their weights'
+  // mantissas.
   WRNNT_INLINE void write_arcs(const Cell& cell, Real product) const {
     const Utterance& utterance = batch.utterances[cell.utterance];
     const int label = label_at(batch, utterance, cell.position), slot = slot_of(batch, cell);
     const Real own = score(cell, label_column(utterance, cell.position), product);
     const Real none = -infinity<Real>();
-    if (is_hat(batch)) {  // The blank is exact, and the label gets all the rest.
+    if (is_hat(batch)) {  // The blank is exact, and 1 - p(blank) bounds the label.
       return cell_to_arcs<true>(batch, cell, label, {own, label == kNoLabel ? none : 0}, {0, 0});
     }
     const Real blank = score(cell, batch.scores.blank, 0);
@@ -224,12 +227,13 @@ struct JointBounds {
     weigh_jumps(batch, cell, [&](int jump) { return jump_weight(batch, jump, slot).mantissa; });
   }
 
-  // Ends the pass that began at `jump`. The last pass writes the bounds.
+  // Stores the scores of kJumps jumps from `jump` on. After the last jump, it writes the bounds.
   WRNNT_INLINE void finish(Products (&products)[kSegment], BlockStart block, int jump, int frame,
                            int segment) const {
     WRNNT_DO_NOT_UNROLL
     for (int k = 0; k < kSegment; ++k) {
-      // Shifting keeps the products in registers, where an index would move them to memory.
+      // Shifting keeps the products in registers, where a variable index would spill them to local
+      // memory.
       const Products own = products[0];
       WRNNT_UNROLL
       for (int i = 1; i < kSegment; ++i) products[i - 1] = products[i];

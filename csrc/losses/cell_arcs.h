@@ -1,7 +1,7 @@
 // Each cell's log-probabilities of the blank, of its label, of the rest of the tokens together, and
 // of TDT's durations; and the gradient of the logits, given any gradient of those.
 //
-// The rest is summed around its own maximum. As 1 - p(blank) - p(label) it would round to 0 on a
+// The rest has a log-sum-exp of its own, because 1 - p(blank) - p(label) would round to 0 on a
 // confident model.
 #pragma once
 
@@ -9,8 +9,8 @@
 
 namespace wrnnt {
 
-// A cell's values. It saves the same, and before them the two Reals of the rest's RowSum. For HAT
-// it saves the blank's logit, and the label's and the rest's log-probabilities given no blank.
+// A cell's values. The forward pass saves the two Reals of the rest's RowSum, and then these. For
+// HAT it saves the blank's logit, and the label's and the rest's log-probabilities given no blank.
 enum { kBlankValue, kLabelValue, kRestValue, kTokenValues };
 constexpr int kSavedSum = 2;
 
@@ -105,8 +105,8 @@ struct FindCellArcs {
   }
 };
 
-// The gradient of the scores of a log-softmax. A gradient that comes to -inf is ignored, and with
-// no other the result is 0, even for scores of NaN.
+// The gradient of the scores of a log-softmax. The incoming gradient of a log-probability of -inf
+// is ignored. If all the others are 0, the result is 0, even for scores of NaN.
 template <typename Real>
 class LogSoftmaxGradient {
  public:
@@ -121,7 +121,7 @@ class LogSoftmaxGradient {
 
   WRNNT_INLINE Real total() const { return total_; }
 
-  // A likely column's two terms would cancel. The gradients sum to 0, so it follows from the rest.
+  // Where p is near 1, the two terms would cancel. The gradients sum to 0, so the others give it.
   WRNNT_INLINE Real operator[](int i) const {
     return !any_ ? 0 : is_likely(i) ? 0 - unlikely_ : direct(i);
   }
@@ -144,10 +144,10 @@ template <typename Real>
 struct TokenGradients {
   Real blank;
   Real label;
-  Real rest;  // the sum of its columns', which share it as their softmax says
+  Real rest;  // the sum over the other tokens, which is split by their softmax
 };
 
-// A live cell in the backward pass. All of it is known without the cell's logits.
+// What a live cell's backward pass computes from saved values alone, without the logits.
 template <typename Real>
 struct SavedArcs {
   const Real* saved;

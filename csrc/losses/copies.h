@@ -1,5 +1,5 @@
-// Pads, crops and converts the joint's matrices. One launch for two of them costs a GPU's host far
-// less than torch's operations would.
+// Pads, crops and converts the joint's matrices. One kernel launch for two of them costs far less
+// host time than torch's operations would.
 #pragma once
 
 #include "lattice/job.h"

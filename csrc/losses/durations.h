@@ -1,5 +1,5 @@
 // What TDT and multi-blank add to stages 1 and 3: the few scores of a row that choose a jump. These
-// jobs follow the plain loss's passes over the same rows, and an item is a row.
+// jobs run after the plain loss's stage, on the same rows, and an item is a row.
 #pragma once
 
 #include "lattice/jumps.h"
@@ -9,7 +9,7 @@ namespace wrnnt {
 
 // Where the jumps' scores of one row lie, in the scores or in their gradient.
 struct JumpColumns {
-  bool apart;    // in an array of their own
+  bool apart;    // in a separate array
   Offset first;  // Jump::column counts from here
 };
 
@@ -88,12 +88,14 @@ struct JumpGradient {
     const JumpCell here = jump_cell(utterance.lattice, cell.frame, cell.position);
     const Weight<Real> alpha = batch.alpha[here.own_slot()];
     const Arcs<Real> arcs = batch.arcs[here.own_slot()];
-    // FastEmit scales a label's pull on the tokens, which include multi-blank's blanks.
+    // FastEmit scales the label arc's part of the tokens' gradient, which include multi-blank's
+    // blanks.
     Occupancy<Real> all = score_occupancy(batch, cell);
     if (!tdt) all.label *= fastemit_scale<Real>(batch);
     const int label = tdt ? int(kNoLabel) : label_at(batch, utterance, cell.position);
 
-    // A likely jump's gradient would cancel, so it is made last, from the others' small terms.
+    // Where p is near 1 the two terms would cancel, so that gradient is computed last, from the
+    // others.
     int likely = -1;
     Real likely_occupancy = 0, others_occupancy = 0, others_probability = 0;
     Real label_occupancy = tdt ? 0 : all.label;

@@ -1,5 +1,6 @@
-// The fused joint's geometry, and its work on eight columns at a time, for both back ends. Each row
-// of a state's gradient has one owner, so sums have a fixed order and need no atomics.
+// The fused joint's indexing, and its arithmetic on eight columns at a time, for both back ends.
+// Each element of a state's gradient is written by one thread, so sums have a fixed order and need
+// no atomics.
 #pragma once
 
 #include "losses/selection.h"
@@ -13,7 +14,7 @@ WRNNT_INLINE Octet<Real> operator+(Octet<Real> a, const Octet<Real> b) {
   return a;
 }
 
-// A row of the hidden layer and what it is made from, worked out once for all its columns.
+// A row of the hidden layer and its inputs, located once for all its columns.
 struct alignas(16) HiddenRow {
   const void* encoder;  // null for padding
   const void* predictor;
@@ -27,7 +28,7 @@ struct StateRows {
   int count;
 };
 
-// The first and last cell of a tile, which bound the states that it touches.
+// The first and last cell of a tile, which limit the states that it touches.
 struct TileEnds {
   Cell first;
   Cell last;
@@ -40,7 +41,7 @@ struct FrameRows {
   int frame;
   int begin;
   int end;
-  // Of its position 0.
+  // The predictor's row, and the cell's index, at position 0 of that frame.
   int predictor_row;
   int cell;
 };
@@ -75,7 +76,7 @@ struct JointTile {
 
   WRNNT_INLINE int rows() const { return hidden.count + hidden.spare; }
 
-  // Eight columns of a row, in an array as wide as the joint. Unsigned factors are cheaper.
+  // Eight columns of a row, in an array as wide as the joint. Unsigned multiplication is cheaper.
   template <typename T>
   WRNNT_INLINE Octet<T>& octet_at(const void* array, unsigned row, int octet) const {
     const unsigned pitch = octets();
@@ -87,7 +88,7 @@ struct JointTile {
     return static_cast<Octet<Stored>*>(hidden.units) + Offset(row) * pitch;
   }
 
-  // Under autocast, the states may be wider than the tile.
+  // Under autocast, the states may be float32 while the tile is 16-bit.
   WRNNT_INLINE bool has_wide_states() const {
     return sizeof(Stored) == 2 && joint.states_dtype == WRNNT_FLOAT32;
   }
@@ -190,7 +191,7 @@ struct JointTile {
     return found.is_selected && within(found.row, hidden.count) ? found.row : -1;
   }
 
-  // Takes the gradient of some units back through dropout and the activation.
+  // Backpropagates eight units' gradient through dropout and the activation.
   WRNNT_INLINE Octet<Real> input_gradient(const Octet<Real>& input, Octet<Stored> incoming,
                                           unsigned dropout_key, int octet, int activation) const {
     Octet<Real> gradient = widen(incoming);

@@ -1,7 +1,8 @@
-// Between a region's cells and its lattice: arc weights in, and occupancies out.
+// For regions: moves arcs' weights into the lattice, and their occupancies out of it.
 //
-// Each slot fetches its own cell's arcs from a source, so every slot is written once, whatever the
-// band. The topology, the band's edges and the delay penalty are all settled here.
+// Each slot gathers its own cell's arcs from a source (RowArcs, GivenArcs or SimpleArcs), so every
+// slot is written once, whatever the band. The band's edges and the rules of losses/label_arcs.h
+// are applied here.
 #pragma once
 
 #include "lattice/regions.h"
@@ -98,7 +99,7 @@ struct PlaceArcs {
       scale_label(utterance, arcs.label, arcs_from_logs<Real>(utterance, 0, bonus).label);
     }
 
-    // On a ring, an arc from or to nowhere would be taken for another cell's.
+    // A ring reuses its columns, so an arc that leaves the band would reach the wrong cell.
     const bool reachable = !label_takes_frame(batch) || position <= frame;
     const auto leads_on = [&](int t, int u) {
       const bool ends = t == utterance.frames && u == utterance.labels;

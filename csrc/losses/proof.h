@@ -5,26 +5,28 @@
 // with bounds. The paths that touch none of them have their true weights, and hold at least
 // 1 - delta of M, so P >= (1 - delta) M. The cost is therefore within about delta of the true one.
 //
-// With max in place of +, a delta below 1 says that no path through a bound is as good as the best.
+// With max in place of +, a delta below 1 shows that no path through a bound is as good as the
+// best.
 #pragma once
 
 #include "losses/selection.h"
 
 namespace wrnnt {
 
-// True arcs are smaller than their bounds, which raises the other cells' occupancies. Cells are
-// chosen down to this share of what the proof allows, so that one round is nearly always enough.
+// True arcs are smaller than their bounds, which raises the other cells' occupancies. So the
+// threshold for selecting a cell is only this share of what the proof allows, and one round is
+// nearly always enough.
 constexpr double kMargin = 1.0 / 128;
 
-// Bounds alone say little about the cost. This is assumed until the first rows are made.
+// Bounds alone say little about the cost. This cost is assumed until the first rows are computed.
 constexpr double kAssumedCost = 1.0 / 4;
 
-// Whether a sweep has just weighed a mix of rows and bounds.
+// Whether the last sweep ran on a mix of true arcs and bounds, and is still to be checked.
 WRNNT_INLINE bool awaits_proof(const Search& search) {
   return search.rounds > 0 && !search.is_proven && !search.has_all_rows;
 }
 
-// An item is a frame.
+// An item is a frame. Sums its part of delta, and of the penalties in the cost.
 template <typename Real>
 struct SumBounded {
   enum { kTeam = kWarp };
@@ -53,7 +55,7 @@ struct SumBounded {
   }
 };
 
-// An item is an utterance. It is proven, or gets the occupancy above which a cell needs its row.
+// An item is an utterance. Marks it proven, or sets the occupancy above which a cell needs its row.
 template <typename Real>
 struct CheckProof {
   enum { kTeam = kWarp };
@@ -75,7 +77,7 @@ struct CheckProof {
   WRNNT_INLINE void operator()(Offset item, Team team) const {
     const int n = int(item);
     Utterance& utterance = plan.utterances[n];
-    // Without a path or a number, there are no occupancies to go by.
+    // With no path, or a cost of NaN, there are no occupancies to go by.
     const bool has_paths = !gradient_is_nan(utterance) && utterance.total.inverse_mantissa != 0;
     const bool is_weighed = has_paths && awaits_proof(utterance.search);
     double bounded = 0, penalty = 0;
@@ -86,7 +88,7 @@ struct CheckProof {
     bounded = team.sum(bounded), penalty = team.sum(penalty);
     Search& search = utterance.search;
     if (team.lane != 0 || search.is_proven) return;
-    // Half is left for the rounding of the bounds and of the sums.
+    // Half of the tolerance is left for the rounding of the bounds and of the sums.
     const double allowed = plan.options.negligible * cost_scale(utterance, penalty) / 2;
     search.is_proven = search.has_all_rows || (is_weighed && bounded <= allowed);
     search.needs_all_rows |= !has_paths;

@@ -17,7 +17,8 @@ WRNNT_INLINE StartLimits start_limits(const Plan& plan, const Utterance& utteran
   return {lesser(utterance.begin_position, highest), highest};
 }
 
-// An item is a frame. Its best band keeps the most blanks, less the labels that enter from below.
+// An item is a frame. Its best band has the most occupancy of blank arcs, less that of the label
+// arc that enters it from below.
 template <typename Real>
 struct FindBestStarts {
   enum { kTeam = kOneThread };
@@ -127,7 +128,7 @@ struct PruneRows {
       return;
     }
     if (team.lane == 0) raise_flag(*fault);
-    Word nan;  // all ones, in any dtype
+    Word nan;  // all bits set is a NaN in every dtype
     for (int i = 0; i < Word::kSize; ++i) nan.at[i] = 0xffff;
     for (Offset i = team.lane; i < words; i += Team::kSize) to[i] = nan;
   }

@@ -1,5 +1,5 @@
 // A row job is a job (lattice/job.h) whose item is a row of a tile of logits, and whose team also
-// has passes over whole rows: cpu/row_jobs.h and gpu/kernels/row_jobs.cuh.
+// has loops over whole rows: cpu/row_jobs.h and gpu/kernels/row_jobs.cuh.
 //
 //   sum_without(row, columns, arcs)                     the RowSum of all but two columns
 //   compare(p, q, columns, scale)                       a Comparison
@@ -8,8 +8,8 @@
 //   fill(out, columns, value)
 //
 // An output may be its input. On a GPU, several teams share a warp, and all of them must call the
-// first two passes together. So a job is also run for rows past the tile's end, and a row with
-// nothing to read takes part with no columns.
+// first two together, as they shuffle. So a job is also run for rows past the tile's end, and a row
+// with nothing to read takes part with no columns.
 #pragma once
 
 #include "losses/rows.h"
@@ -56,8 +56,8 @@ WRNNT_INLINE void clear_padding(const Plan& plan, const wrnnt_logits& tile, Offs
 }
 
 struct RowCell : Cell {
-  bool exists;  // the row is neither spare nor past the tile's end
-  bool bad;     // its utterance's indices are, so it is not live, and its results are NaN
+  bool exists;  // the row is neither padding nor past the tile's end
+  bool bad;     // its utterance has bad indices, so it is not live and its results are NaN
 };
 
 WRNNT_INLINE RowCell locate_row(const Plan& plan, const wrnnt_rows& rows, Offset row) {

@@ -1,5 +1,5 @@
-// Rows of scores: the part of stages 1 and 3 that is done once a cell. Each back end adds the
-// passes over whole rows.
+// Rows of scores: the part of stages 1 and 3 that is done once a cell. Each back end adds the loops
+// over whole rows.
 #pragma once
 
 #include "lattice/job.h"
@@ -21,7 +21,8 @@ WRNNT_INLINE ArcScores<RealOf<Stored>> arc_scores(const Stored* row, int blank, 
   return {widen(row[blank]), label == kNoLabel ? -infinity<RealOf<Stored>>() : widen(row[label])};
 }
 
-// The columns of the tokens' softmax. Padding is -inf, and may as well be summed in whole packets.
+// The columns of the tokens' softmax. Padding is -inf, so including it is harmless and keeps the
+// loads vectorised.
 WRNNT_INLINE int softmax_columns(const Plan& plan, const wrnnt_rows& rows) {
   return plan.topology == WRNNT_TDT ? plan.scores.vocabulary : rows.columns;
 }
@@ -32,9 +33,9 @@ WRNNT_INLINE bool in_window(const Plan& plan, const Cell& cell) {
   return window.first <= cell.frame && cell.frame <= window.last;
 }
 
-// Whether two scores cannot be log-probabilities of one softmax. Even one that was computed in
-// bfloat16 stays below the limit. Infinite scores are an overflow, which GradScaler must get to
-// see.
+// Whether two scores cannot be log-probabilities of one softmax. The limit allows for a log-softmax
+// in bfloat16. Infinite scores are an overflow, which must reach GradScaler as a NaN and not as an
+// error.
 template <typename Real>
 WRNNT_INLINE bool are_logits(ArcScores<Real> scores) {
   if (!(scores.blank < infinity<Real>() && scores.label < infinity<Real>())) return false;
@@ -77,7 +78,8 @@ WRNNT_INLINE void cell_to_arcs(const Batch<Real>& batch, const Cell& cell, int l
   if (batch.sums) batch.sums[cell.index] = sum;
 }
 
-// How much paths use each of a live cell's two scores.
+// The occupancy of a live cell's two scores. In the constrained topology, the blank's score is also
+// on the label's arc from (t, u - 1).
 template <typename Real>
 WRNNT_INLINE Occupancy<Real> score_occupancy(const Batch<Real>& batch, const Cell& cell) {
   Occupancy<Real> arcs = arc_occupancy(batch, cell.utterance, cell.frame, cell.position);
@@ -116,7 +118,7 @@ struct CellGradient {
   bool has_arcs;  // whether the blank's element, and the label's if any, need arc_gradients
 };
 
-// Stage 3 for any cell, short of reading its row.
+// The part of stage 3 that does not read the row. The cell may be padding.
 template <typename Real>
 WRNNT_INLINE CellGradient<Real> cell_gradient(const Batch<Real>& batch,
                                               const wrnnt_incoming& incoming, const Cell& cell) {
@@ -127,7 +129,7 @@ WRNNT_INLINE CellGradient<Real> cell_gradient(const Batch<Real>& batch,
     result.row.incoming = not_a_number<Real>();
     return result;
   }
-  // Loaded before they are known to be needed, so that the loads overlap.
+  // Loaded before the check for a negligible cell, so that the loads overlap.
   const RowSum<Real> sum = from_logits(batch) ? batch.sums[cell.index] : RowSum<Real>{};
   const int label = label_at(batch, utterance, cell.position);
   Occupancy<Real> arcs = score_occupancy(batch, cell);

@@ -1,8 +1,9 @@
 // Chooses the cells that get whole rows of logits: for windows, for bounds, and for the gradient.
 //
 // A selection is one bit for each cell, in words of 32 positions of a frame. MarkCells sets the
-// bits, CountCells and CountBatch number them, and ListCells writes the list that tiles read. Each
-// sum is over one utterance in a fixed order, so its cells do not depend on the rest of the batch.
+// bits, CountCells and CountBatch take their prefix sums, and ListCells writes the list that tiles
+// read. Each sum is over one utterance in a fixed order, so its cells do not depend on the rest of
+// the batch.
 #pragma once
 
 #include "lattice/jumps.h"
@@ -12,7 +13,7 @@ namespace wrnnt {
 
 // ---- Single cells ----
 
-// The RowSum of a cell whose arcs are only bounds. A real one's `rest` is never negative.
+// The RowSum that flags a cell whose arcs are only bounds. A real one's `rest` is never negative.
 template <typename Real>
 WRNNT_INLINE RowSum<Real> no_row() {
   return {0, -1};
@@ -44,7 +45,7 @@ WRNNT_INLINE bool keep_if_reachable(const Batch<Real>& batch, const Cell& cell) 
   return false;
 }
 
-// Whether the backward pass takes a cell.
+// Whether the backward pass needs a cell's row.
 template <typename Real>
 WRNNT_INLINE bool is_occupied(const Batch<Real>& batch, const Cell& cell) {
   const Utterance& utterance = batch.utterances[cell.utterance];
@@ -56,8 +57,8 @@ WRNNT_INLINE bool is_occupied(const Batch<Real>& batch, const Cell& cell) {
          has_row(batch, cell);
 }
 
-// The share of the paths that uses a live cell's scores, by its blank and by its label. After a
-// sweep for the best path, it is at least the best such path's weight over the best of all.
+// The share of the paths that uses a live cell's blank score, and its label score. After a sweep
+// for the best path, it is at least (the best path through the cell) / (the best path of all).
 template <typename Real>
 WRNNT_INLINE Occupancy<Real> path_share(const Batch<Real>& batch, const Cell& cell) {
   if (batch.beta) return score_occupancy(batch, cell);
@@ -73,7 +74,7 @@ constexpr int kWordCells = 32;
 
 struct alignas(8) SelectedWord {
   unsigned bits;
-  unsigned before;  // selected cells before the word; until ListCells, the bits of the candidates
+  unsigned before;  // MarkCells: the candidates' bits; ListCells: earlier selected cells
 };
 
 WRNNT_INLINE int count_bits(unsigned x) {
@@ -93,12 +94,12 @@ struct Tally {
   int selected;
   int candidates;   // cells that the rule could select
   int before;       // selected cells before it: in its utterance, or for an utterance in the batch
-  int selects_all;  // of an utterance's candidates
+  int selects_all;  // whether an utterance gets all its candidates
   double bounded;   // the occupancy of the cells that have only bounds
   double penalty;   // what sigma and the delay penalty add to the cost
 };
 
-// The part that every job of a selection has. A job over frames takes those of the padded batch.
+// What a selection's jobs share. Where an item is a frame, it is one of the padded batch.
 struct Selector {
   wrnnt_selection selection;
 
@@ -172,12 +173,13 @@ struct MarkCells {
   }
 };
 
-// Whether to give an utterance all its remaining rows, because its bounds are too loose to pay.
+// Whether to give an utterance its remaining rows, as its bounds are too loose to save time.
 WRNNT_INLINE bool gives_up(const wrnnt_selection& selection, const Utterance& utterance,
                            int selected, int candidates) {
   const Search& search = utterance.search;
   if (search.needs_all_rows || selected >= candidates - selected) return true;
-  // Rounds then only creep outwards. Stop when they have cost as much as the other rows would.
+  // With loose bounds, each round adds few cells. Stop when the rounds have cost as much as the
+  // other rows would.
   const double cells = double(utterance.frames) * (utterance.labels + 1);
   const double spent = search.rounds * (selection.round_cost + selection.cell_cost * cells);
   return search.is_loose && spent >= candidates - selected;

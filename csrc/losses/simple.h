@@ -3,8 +3,8 @@
 // As exp(am + lm) = exp(am) exp(lm), the softmax's sums are a matrix product, and so is each
 // gradient. Each back end has those products, with two things left out of them:
 //
-// - A cell's blank and label columns, which are added apart to keep 1 - p precise.
-// - "Faint" cells, where am and lm peak on such different symbols that the product underflows.
+// - A cell's blank and label columns, which are added separately to keep 1 - p precise.
+// - Underflowing cells, where am and lm peak on such different tokens that the product loses them.
 //   These are summed term by term, around their own maximum.
 //
 // Smoothing adds two more simple losses, and so an extra row to each input: a frame whose am is 0,
@@ -15,14 +15,14 @@
 
 namespace wrnnt {
 
-// A cell is faint if its largest logit is this far below the sum of am's and lm's maxima.
+// A cell underflows if its largest logit is this far below the sum of am's and lm's maxima.
 constexpr int kUnderflowLogit = -60;
 
 // A cell's part in the gradient of its two input rows, before the incoming scale.
 template <typename Real>
 struct alignas(16) SumGradient {
   Real maximum;
-  Real factor;  // off the arcs: of exp(logit), or in a faint cell of exp(logit - maximum)
+  Real factor;  // other columns: times exp(logit), or exp(logit - maximum) if it underflows
   Real blank;
   Real label;
 
@@ -67,7 +67,7 @@ struct SimpleGrid {
     return {n, of_lm, row, row == padded_rows(of_lm) ? extra : within(place, extra) ? place : -1};
   }
 
-  // Of all utterances' input_rows.
+  // `item` counts through all utterances' input_rows.
   WRNNT_INLINE InputRow input_row(Offset item) const {
     const int n = int(item / input_rows(batch)), row = int(item % input_rows(batch));
     const int frames = batch.layout.frames;
@@ -95,7 +95,7 @@ struct SimpleGrid {
     return batch.sums[cell(n, frame, position)];
   }
 
-  // Of the cell where a row meets the other input's row at `other`.
+  // That of the cell that adds this row to the other input's row at `other`.
   WRNNT_INLINE SumGradient<Real>& sum_gradient(const InputRow& row, int other) const {
     const int n = row.utterance;
     return batch.sum_gradients[row.of_lm ? cell(n, other, row.place) : cell(n, row.place, other)];
@@ -107,15 +107,15 @@ struct SimpleGrid {
     return label == batch.scores.blank ? int(kNoLabel) : label;
   }
 
-  // Records a cell's sum, given that of exp(logit - shift) off its arcs. Returns whether it is
-  // faint, so that a sum without a shift will not do.
+  // Records a cell's sum, given that of exp(logit - shift) over all columns but the blank and
+  // label. Returns whether the cell underflows, and so must be summed again with a shift.
   WRNNT_INLINE bool record_sum(int n, int frame, int position, double others,
                                double shift = 0) const {
     const int column = label_column(n, position);
     const Real blank = logit(n, frame, position, batch.scores.blank);
     const Real label = column == kNoLabel ? -infinity<Real>() : logit(n, frame, position, column);
     const Real high = greater(blank, label), low = blank > label ? label : blank;
-    // If the others outweigh both arcs, their sum stands in for the maximum.
+    // If the others outweigh both arcs, their log-sum-exp serves as the maximum.
     const Real maximum = greater(Real(logarithm(others) + shift), high),
                offset = offset_for(maximum);
     const double scaled = others == 0 ? 0 : others * exponential(shift - offset);
@@ -136,7 +136,8 @@ struct SimpleGrid {
   }
 };
 
-// An item is an input row. With its maximum gone, a common offset costs the sums no precision.
+// An item is an input row. Subtracts its maximum, so that a common offset costs the sums no
+// precision.
 template <typename Real>
 struct CentreRows {
   enum { kTeam = kWarp, kRun = 8 };

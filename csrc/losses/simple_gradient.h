@@ -8,8 +8,9 @@ namespace wrnnt {
 // An item is an input row, whose cells the lanes share. A frame writes its cells' SumGradients, and
 // every row writes that of its cell on the other input's extra row, from its summed occupancies.
 //
-// The am-only loss has many labels in one cell. Their part goes with each frame's real cells, is
-// taken back from lm at the extra frame, and is given to the unigram by GradientSlice.
+// The am-only loss has many labels in one cell. Their gradient is added to each frame's real cells,
+// which is right for am. It is subtracted again from lm at the extra frame, and GradientSlice gives
+// it to the unigram.
 template <typename Real>
 struct FindSumGradients {
   enum { kTeam = kWarp };
@@ -87,7 +88,8 @@ struct SumArcGradients {
   }
 };
 
-// Completes some columns of a row's gradient. `values` starts as the part off the arcs.
+// Completes some columns of a row's gradient. `values` starts as the matrix product, which leaves
+// out the blank and label columns.
 template <typename Real>
 struct GradientSlice {
   const SimpleGrid<Real>& grid;

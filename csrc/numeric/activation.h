@@ -36,7 +36,7 @@ WRNNT_INLINE Real scaled_exponential(Real x) {
   return exponential(kScale * x);
 }
 
-// Of kScale * x.
+// sigmoid(kScale * x).
 template <int kScale = 1, typename Real>
 WRNNT_INLINE Real sigmoid(Real x) {
 #ifndef WRNNT_GPU
@@ -155,7 +155,8 @@ WRNNT_INLINE unsigned mix(unsigned x) {
 
 WRNNT_INLINE unsigned scramble(unsigned x) { return mix(x) ^ mix(x) >> 16; }
 
-// The cell's place is added to the seed, so a slice of the batch keeps its mask by moving the seed.
+// The cell's coordinates are added to the seed, so a slice of the batch gets the same mask from an
+// offset seed.
 WRNNT_INLINE unsigned dropout_key(const wrnnt_joint& joint, int n, int frame, int position) {
   if (!joint.seed) return 0;
   using Wide = unsigned long long;
@@ -163,12 +164,12 @@ WRNNT_INLINE unsigned dropout_key(const wrnnt_joint& joint, int n, int frame, in
   return scramble(scramble(unsigned(moved)) + unsigned(moved >> 32));
 }
 
-// On the eight units from `x` on.
+// Applies dropout to the eight units from `x` on.
 template <typename Real>
 WRNNT_INLINE void drop(const wrnnt_joint& joint, Real scale, unsigned key, unsigned octet,
                        Real* x) {
   if (!joint.seed) return;
-  // Each column's 16 bits are compared where they lie, at the top of a word.
+  // Each column's 16 random bits are compared in the top half of a word, which saves a shift.
   const unsigned last_dropped = (unsigned(joint.drop_below) << 16) - 1;
   WRNNT_EACH_COLUMN(i) {
     const unsigned mixed = mix(key + (octet * (kOctet / 2) + i / 2) * 0x9e3779b9u);

@@ -73,7 +73,7 @@ template <typename Real>
 WRNNT_INLINE SoftmaxDifference<Real> softmax_difference(const RowSums<Real>& sums, Real scale,
                                                         Real factor) {
   const RowSum<Real> p = sums.p, q = sums.q;
-  // A row of -inf has no softmax to move, or to move toward.
+  // A row of -inf has no softmax, so neither side gets a gradient.
   if (p.maximum == -infinity<Real>() || q.maximum == -infinity<Real>()) factor *= 0;
   const Real p_share = 1 / (1 + p.rest), q_share = 1 / (1 + q.rest);
   const Real gap = (q.rest - p.rest) * p_share * q_share;

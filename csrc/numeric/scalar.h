@@ -1,5 +1,5 @@
-// Scalar primitives, spelled once for CUDA, HIP and the CPU. No system header is included, so
-// that NVRTC can compile whatever builds on them.
+// Scalar primitives, defined once for CUDA, HIP and the CPU. No system header is included, so that
+// NVRTC can compile whatever builds on them.
 #pragma once
 
 #if defined(__CUDACC__) || defined(__HIP__)
@@ -8,7 +8,7 @@
 #define WRNNT_UNROLL _Pragma("unroll")
 #define WRNNT_DO_NOT_UNROLL _Pragma("unroll 1")
 #else
-// Always inlined, so the linker cannot hand one instruction set's copy to another's caller.
+// Always inlined, so that the linker cannot give baseline code a copy that was compiled for AVX2.
 #define WRNNT_INLINE inline __attribute__((always_inline))
 #define WRNNT_UNROLL
 #define WRNNT_DO_NOT_UNROLL
@@ -69,7 +69,7 @@ WRNNT_INLINE double from_bits(long long x) { return bit_cast<double>(x); }
 WRNNT_INLINE double exponential(double x) { return __builtin_exp(x); }
 WRNNT_INLINE double logarithm(double x) { return __builtin_log(x); }
 WRNNT_INLINE double complementary_error(double x) { return __builtin_erfc(x); }
-// Several threads may raise one flag at once.
+// Several threads may set one flag at once.
 WRNNT_INLINE void raise_flag(int& flag) { __atomic_store_n(&flag, 1, __ATOMIC_RELAXED); }
 #endif
 

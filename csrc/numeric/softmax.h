@@ -19,7 +19,7 @@ WRNNT_INLINE Real offset_for(Real maximum) {
   return maximum == -infinity<Real>() ? 0 : maximum;
 }
 
-// Of two parts of one row.
+// Combines the sums of two parts of one row.
 template <typename Real>
 WRNNT_INLINE RowSum<Real> joined(RowSum<Real> a, RowSum<Real> b) {
   const bool swapped = b.maximum > a.maximum;
@@ -28,8 +28,9 @@ WRNNT_INLINE RowSum<Real> joined(RowSum<Real> a, RowSum<Real> b) {
   return {high.maximum, high.rest + (1 + low.rest) * scale};
 }
 
-// Off the arcs, an element's gradient is min(factor * exp(x - maximum), limit) * incoming. A
-// factor of 0 means that the row need not be read. A NaN `incoming` then makes it all NaN.
+// Outside the blank and label columns, an element's gradient is min(factor * exp(x - maximum),
+// limit) * incoming. A factor of 0 means that the row need not be read. A NaN `incoming` then makes
+// it all NaN.
 template <typename Real>
 struct alignas(16) RowGradient {
   Real maximum;

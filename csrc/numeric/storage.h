@@ -28,7 +28,7 @@ struct Computed<double> {
 template <typename Stored>
 using RealOf = typename Computed<Stored>::Type;
 
-// Elements that move together; 16 bytes take one GPU instruction.
+// The elements of one vectorised load or store. 16 bytes take one GPU instruction.
 template <typename Stored, int kCount = 16 / sizeof(Stored)>
 struct alignas(kCount * sizeof(Stored) < 16 ? kCount * sizeof(Stored) : 16) Packet {
   enum { kSize = kCount };

@@ -1,5 +1,6 @@
 // Path weights as a mantissa and an int32 exponent. Unlike a logarithm, this keeps full relative
-// precision however small the weight, and needs no exp or log on the lattice's dependent chain.
+// precision however small the weight, and needs no exp or log in the sweep's chain of dependent
+// steps.
 #pragma once
 
 #include "numeric/scalar.h"
@@ -8,8 +9,9 @@ namespace wrnnt {
 
 // Exponents beyond +-kRange (a log-weight of 1.04e8) are too large to hold, or count as absent.
 constexpr int kRange = 150000000;
-// Low enough that no product with a present weight is present, and high enough that the sum of
-// three cannot wrap. Only the exponent says "absent": a mantissa is always positive.
+// The exponent of a weight of 0, which is called absent. It is low enough that any product with it
+// is absent, and high enough that the sum of three cannot overflow. Only the exponent says
+// "absent": a mantissa is always positive.
 constexpr int kAbsent = -(1 << 29);
 
 template <typename Real>
@@ -24,7 +26,7 @@ struct alignas(16) WeightPair {
   Real blank;
   Real label;
   int exponent;
-  int unused;  // lets one store write whole sectors
+  int unused;  // padding, so that one vectorised store writes it all
 };
 
 template <typename Real>

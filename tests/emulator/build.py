@@ -1,4 +1,4 @@
-"""Builds the stand-in driver, and the host library with sanitizers. Objects are cached."""
+"""Builds the emulated driver, and the host library with sanitizers. Objects are cached."""
 
 import hashlib
 import platform
@@ -15,10 +15,10 @@ ROOT = HERE.parents[1]
 COMMON = ["-g1", "-fvisibility=hidden", "-Wno-psabi", "-fno-strict-aliasing"]
 ADDRESS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
 THREAD = ["-fsanitize=thread", "-std=c++20", "-include", "tests/emulator/always_threads.h"]
-# The stand-in's gpu/kernels/amd.h must be found first.
+# The emulator's gpu/kernels/amd.h must be found first.
 DEVICE = ["-x", "c++", "-D__HIP__", "-D__HIPCC__", "-Itests/emulator/device", "-Itests/emulator"]
 SCHEDULER = ("tests/emulator/scheduler.cpp", ["-O2", "-fcf-protection=none"])
-FACES = [(f"tests/emulator/{name}.cpp", ["-O1"]) for name in ("gpus", "cuda", "hip")]
+DRIVER_APIS = [(f"tests/emulator/{name}.cpp", ["-O1"]) for name in ("gpus", "cuda", "hip")]
 # The sweep takes more steps between barriers on recent NVIDIA GPUs, so both lengths are tested.
 MAKERS = {"cuda": ["-D__CUDA_ARCH__=700"], "hip": []}
 NEEDS = "needs Linux, g++, and the checkout with its tools: run `nox -s tests`"
@@ -68,14 +68,14 @@ def shared_library(name, units, flags=(), compiler=NATIVE):
 
 
 def idle_driver(name="libidle.so", compiler=NATIVE):
-    """A stand-in whose kernels do nothing. Once loaded, it is found by `name`."""
-    return shared_library(name, [*FACES, ("tests/emulator/idle.cpp", [])], compiler=compiler)
+    """An emulated driver whose kernels do nothing. Once loaded, it is found by `name`."""
+    return shared_library(name, [*DRIVER_APIS, ("tests/emulator/idle.cpp", [])], compiler=compiler)
 
 
 def driver(kind, sanitizer=(), name="libemulator.so", compiler=NATIVE):
-    """A stand-in that runs the real kernels, as they are compiled for "cuda" or "hip"."""
+    """An emulated driver that runs the real kernels, as they are compiled for "cuda" or "hip"."""
     flags = [*DEVICE, "-O1", *sanitizer, *MAKERS[kind]]
-    units = [("tests/emulator/kernels.cpp", flags), SCHEDULER, *FACES]
+    units = [("tests/emulator/kernels.cpp", flags), SCHEDULER, *DRIVER_APIS]
     return shared_library(name, units, sanitizer, compiler)
 
 

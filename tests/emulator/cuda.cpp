@@ -1,4 +1,4 @@
-// A stand-in for the CUDA driver, with warps of 32 lanes. It has only calls that driver 418 has.
+// The emulated CUDA driver, with warps of 32 lanes. It has only calls that driver 418 has.
 //
 // As in the real one, a thread starts with no context, and a child that was forked after cuInit can
 // use nothing. Modules belong to a primary context and serve its green contexts too, but no context

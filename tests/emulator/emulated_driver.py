@@ -1,4 +1,4 @@
-"""Drives the stand-in driver, and the launcher's side of it. It needs neither torch nor g++."""
+"""Loads an emulated driver, and binds the launcher to it. It needs neither torch nor g++."""
 
 import ctypes
 import itertools
@@ -6,7 +6,7 @@ import os
 import struct
 
 KINDS = {"cuda": 0, "hip": 1}
-# The least that the launcher takes for device code. The stand-in's kernels are compiled into it.
+# Mere headers of device code, since the emulated driver has its kernels compiled in.
 IMAGES = {
     "cuda": struct.pack("<IHHQ", 0xBA55ED50, 1, 16, 48) + bytes(48),
     "hip": struct.pack("<4s36xQ10xHH2x", b"\x7fELF", 64, 64, 1) + bytes(64),
@@ -15,7 +15,7 @@ PTX = b".version 6.4\n.target sm_37\n\0"
 
 
 def open_driver(path):
-    """Loads a stand-in. Its emulator_* functions, which tests use, are in gpus.cpp."""
+    """Loads an emulated driver. Its emulator_* functions, which tests use, are in gpus.cpp."""
     driver = ctypes.CDLL(os.path.abspath(path))
     for handle in ("new_stream", "last_stream", "new_context", "last_context", "last_image"):
         getattr(driver, f"emulator_{handle}").restype = ctypes.c_void_p
@@ -45,7 +45,7 @@ def load(library, gpu, image):
 
 
 def attach(library, kind, path):
-    """Makes `library` launch on GPU 0 of the stand-in at `path`, and returns the stand-in."""
+    """Makes `library` launch on GPU 0 of the emulated driver at `path`, and returns that driver."""
     driver = open_driver(path)
     # By its name alone, as a real driver is found.
     assert bind(library, kind, os.path.basename(path)) == (0, "")

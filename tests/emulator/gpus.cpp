@@ -180,7 +180,7 @@ int launch(int gpu, const Launch& call, int lanes) {
 
 // What tests control and observe. Only what observes launches is safe from several threads.
 
-// Lets `after` calls of that name pass, then fails `times` of them, or all if it is negative.
+// Lets `after` calls of that name succeed, then fails `times` of them, or all if it is negative.
 EXPORT void emulator_fail(const char* call, int error, int after, int times) {
   failure = {{}, error, after, times};
   snprintf(failure.call, sizeof failure.call, "%s", call);
@@ -203,7 +203,7 @@ EXPORT void emulator_unregister_all() {
 }
 
 EXPORT void emulator_begin_capture() { capturing = true, capture_spoiled = false; }
-// Whether the capture is whole.
+// Whether the capture is still valid.
 EXPORT int emulator_end_capture() { return capturing = false, !capture_spoiled; }
 EXPORT int emulator_capture_mode() { return capture_mode; }
 
@@ -217,7 +217,7 @@ EXPORT const char* emulator_unused_kernel(int index) {
   }
   return nullptr;
 }
-// Of the calling thread.
+// The calling thread's last launch.
 EXPORT int emulator_last_gpu() { return last_launch.gpu; }
 EXPORT Stream* emulator_last_stream() { return last_launch.stream; }
 EXPORT const char* emulator_last_kernel() { return last_launch.kernel; }

@@ -1,4 +1,4 @@
-// The emulated GPUs, behind both the stand-in CUDA driver and the stand-in HIP runtime.
+// The emulated GPUs, behind both the emulated CUDA driver and the emulated HIP runtime.
 #pragma once
 
 #include <atomic>

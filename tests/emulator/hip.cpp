@@ -1,4 +1,4 @@
-// A stand-in for the HIP runtime, with wavefronts of 64 lanes.
+// The emulated HIP runtime, with wavefronts of 64 lanes.
 //
 // It takes the strictest behaviour of any release. An error stays until it is read, as in HIP 7.
 // Asking for a kernel while another device is current aborts the process, and a full GPU is

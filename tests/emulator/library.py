@@ -1,4 +1,4 @@
-"""A Library that sends CPU tensors through the GPU launcher, to a stand-in driver."""
+"""A Library that sends CPU tensors through the GPU launcher, to an emulated driver."""
 
 import torch
 

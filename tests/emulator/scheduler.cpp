@@ -101,7 +101,8 @@ void run(Kernel kernel, const void* arguments, unsigned blocks, unsigned block_t
   const std::lock_guard<std::mutex> lock(one_launch);
   [[maybe_unused]] const FiberHost host{};
   static unsigned launches;
-  const bool flipped = __builtin_popcount(++launches) % 2;  // no period for kernels to fall into
+  // not periodic, so each kernel sees both
+  const bool flipped = __builtin_popcount(++launches) % 2;
   running = kernel;
   running_arguments = arguments;
   wavefront_lanes = lanes;

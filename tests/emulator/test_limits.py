@@ -1,6 +1,6 @@
-"""Whole losses on emulated GPUs that the machines at hand are not.
+"""Whole losses on emulated GPUs with limits that common cards lack.
 
-These are small, or fail, or see pinned memory at an address of their own.
+They have few registers, or fail a launch, or map pinned memory at another address than the host.
 """
 
 import ctypes
@@ -22,8 +22,8 @@ CPU = torch.device("cpu")
 
 
 def in_place_of_the_cpu(maker, image, threads, folder, monkeypatch):
-    """A new stand-in driver, whose GPU 2 computes the losses of CPU tensors."""
-    # Copies of a library share no state.
+    """A new emulated driver, whose GPU 2 computes the losses of CPU tensors."""
+    # Copies of a library share no globals.
     library = ctypes.CDLL(shutil.copy(installed.LIBRARY, str(folder)))
     path = shutil.copy(build.driver(maker), folder)
     driver = emulated_driver.open_driver(path)
@@ -59,7 +59,7 @@ def registered(request, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("kind", [{}, kinds.KINDS["tdt"]], ids=["plain", "tdt"])
 def test_more_labels_than_a_small_chip_has_threads(jetson_nano, kind):
-    # Enough frames for every step of a chunk to pass from one strip of labels to the next.
+    # Enough frames for every step of a chunk to cross from one strip of labels to the next.
     kinds.verify(kind, kinds.batch_for(kind, [(23, 300)]), CPU)
     assert jetson_nano.emulator_last_gpu() == 2
 

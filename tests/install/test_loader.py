@@ -311,9 +311,11 @@ DAMAGE = {
 
 @pytest.mark.parametrize("reason", DAMAGE)
 def test_a_damaged_variant_is_skipped_with_its_reason(fake, pretend, reason):
-    pretend(90, cuda="13.0")
+    driver = pretend(90, cuda="13.0")
     DAMAGE[reason](lambda **changes: fake.install("cu121", **changes))
     message = slow_path()
+    # A driver takes no size, and would read past the end of a truncated file.
+    assert driver.emulator_last_image() is None
     assert reason in message
     assert advises(message, "cu130")
 

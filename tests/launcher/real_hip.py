@@ -1,6 +1,6 @@
 """Reports how the launcher fares with a real HIP runtime.
 
-Run as: python real_hip.py LAUNCHER STAND_IN SONAME, with tests/ on PYTHONPATH.
+Run as: python real_hip.py LAUNCHER EMULATED_DRIVER SONAME, with tests/ on PYTHONPATH.
 """
 
 import ctypes
@@ -28,5 +28,5 @@ if __name__ == "__main__":
     if gpus.value == 0:
         report["load"] = emulated_driver.load(launcher, 0, emulated_driver.IMAGES["hip"])
     report["text"] = launcher.test_status_text(2).decode()
-    report["names"], report["stand-in's names"] = error_names(runtime), error_names(emulator)
+    report["names"], report["emulated names"] = error_names(runtime), error_names(emulator)
     print(json.dumps(report))

@@ -1,4 +1,4 @@
-"""The launcher against stand-ins for the CUDA driver and the HIP runtime. No GPU takes part."""
+"""The launcher against the emulated CUDA driver and HIP runtime. No GPU takes part."""
 
 import ctypes
 import gc
@@ -28,7 +28,7 @@ OK = (0, "")
 
 
 class Process:
-    """A launcher and a driver that nothing has used yet. Copies of a library share no state."""
+    """A launcher and a driver that nothing has used yet. Copies of a library share no globals."""
 
     def __init__(self, kind, libraries, folder):
         self.kind = kind
@@ -40,7 +40,9 @@ class Process:
         return emulated_driver.bind(self.launcher, self.kind, path or self.path)
 
     def load(self, gpu=0, image=None):
-        return emulated_driver.load(self.launcher, gpu, IMAGES[self.kind] if image is None else image)
+        return emulated_driver.load(
+            self.launcher, gpu, IMAGES[self.kind] if image is None else image
+        )
 
     def launch(self, gpu=0, stream=None, kernel=0, blocks=1, threads=32):
         return self.launcher.test_launch(gpu, stream, kernel, blocks, threads)
@@ -252,7 +254,10 @@ def test_the_runtime_is_torch_s_though_another_has_hip_s_name(unbound, monkeypat
 
     host.bind_driver(unbound.launcher, "rocm", runtime.driver_name(Torch("2.6.0", None, (6, 2))))
     assert (unbound.load(), unbound.launch()) == (OK, 0)
-    assert (emulated_driver.open_driver(own).emulator_launches(), other.emulator_launches()) == (1, 0)
+    assert (emulated_driver.open_driver(own).emulator_launches(), other.emulator_launches()) == (
+        1,
+        0,
+    )
 
 
 @only("hip")

@@ -1,6 +1,6 @@
 """The launcher against AMD's real runtime and headers, as far as that goes without a card.
 
-conda-forge has HIP 6 and Debian has HIP 5. Neither has HIP 7, which only the stand-in imitates.
+conda-forge has HIP 6 and Debian has HIP 5. Neither has HIP 7, which only the emulator imitates.
 """
 
 import json
@@ -123,7 +123,7 @@ def test_the_errors_that_we_name_are_real(report):
     ours = re.findall(r'"(hipError\w+)"', (launcher.CSRC / "gpu/launch/module.cpp").read_text())
     real = report["names"].values()
     assert ours and [x for x in ours if not any(name.startswith(x) for name in real)] == []
-    assert report["stand-in's names"].items() <= report["names"].items()
+    assert report["emulated names"].items() <= report["names"].items()
 
 
 @pytest.mark.parametrize("runtime", [5], indirect=True)  # conda-forge has no headers

@@ -8,7 +8,8 @@
 #define __global__ __attribute__((global))
 #define __shared__ __attribute__((shared))
 #define __forceinline__ inline __attribute__((always_inline))
-// The second argument asks NVIDIA's compiler for blocks per multiprocessor, and has no twin here.
+// The second argument asks NVIDIA's compiler for blocks per multiprocessor, and has no equivalent
+// here.
 #define __launch_bounds__(threads, ...) __attribute__((amdgpu_flat_work_group_size(1, (threads))))
 
 extern "C" {

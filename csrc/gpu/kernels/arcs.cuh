@@ -14,12 +14,13 @@ namespace wrnnt {
 WRNNT_INLINE float larger_number(float a, float b) { return fmaxf(a, b); }
 WRNNT_INLINE double larger_number(double a, double b) { return fmax(a, b); }
 
-// A one-pass RowSum. Scores equal to the maximum so far are counted, and the others summed.
+// An online softmax's RowSum, which reads each score once. Scores equal to the maximum so far are
+// counted, and the others summed.
 template <typename Real>
 struct RunningSum {
   Real maximum;
   Real ties;
-  double rest;  // touched once for many scores, so its width costs little on any card
+  double rest;  // updated once for many scores, so slow doubles cost little
 
   // Adds the first `count` packets. The others must repeat one of those.
   template <typename Stored, int kSize, int kPackets>
@@ -50,8 +51,8 @@ struct RunningSum {
   }
 };
 
-// One lane's part of a row. The row's aligned middle comes in packets and its two edges one by
-// one, so any length and alignment get full-width loads and nothing outside the row is read.
+// One lane's part of a row. The row's aligned middle is read with vectorised loads, and its two
+// edges element by element, so any length and alignment work and nothing outside the row is read.
 template <typename Stored>
 WRNNT_INLINE RunningSum<RealOf<Stored>> sum_part(const Stored* row, int columns, int member,
                                                  int group_bits) {
@@ -83,7 +84,7 @@ WRNNT_INLINE RunningSum<RealOf<Stored>> sum_part(const Stored* row, int columns,
   return sum;
 }
 
-// Joins the parts of each group. The whole warp must call it.
+// Reduces the lanes' parts within each group. The whole warp must call it.
 template <typename Real>
 WRNNT_INLINE RowSum<Real> join_parts(RunningSum<Real> part, int lane, int group) {
   Real maximum = part.maximum;
@@ -122,7 +123,7 @@ WRNNT_INLINE void run(const ArcsKernel<Stored, kHat>& kernel) {
     if (cell.live) label = label_at(batch, batch.utterances[cell.utterance], cell.position);
   }
 
-  // Left as they are stored, so that nothing waits for their loads until the end.
+  // Not converted yet, so that nothing waits for their loads until the end.
   Stored on_blank = {}, on_label = {};
   const auto load_arcs = [&] {
     const Stored* row = rows + Offset(lane) * tile.columns;
@@ -139,7 +140,7 @@ WRNNT_INLINE void run(const ArcsKernel<Stored, kHat>& kernel) {
       const bool live = shuffle(int(cell.live), row);
       if (groups == 1 && !live) continue;
       const bool mine = cell.live && within(lane - first, groups);
-      // Now, while the row passes through the cache.
+      // Now, because the sum is about to bring this row into the cache.
       if (mine) load_arcs();
       RowSum<Real> whole = {};
       // HAT sums the columns on each side of the blank.

@@ -1,5 +1,5 @@
-// What the launcher passes to each kernel: one struct, which also names the kernel and gives the
-// most threads of its blocks. The host and the device compile this file apart, each with any of
+// What the launcher passes to each kernel: one struct, which also names the kernel and gives its
+// largest block size. The host and the device compile this file separately, each with any of
 // several compilers, so it uses no `long`, bit field or empty struct.
 #pragma once
 
@@ -18,7 +18,7 @@
 
 namespace wrnnt {
 
-// What kernels' arguments are made of, and what a plan made on the host shares with the device.
+// The host's and the device's compilers must agree on the layout of these structs.
 static_assert(sizeof(void*) == 8 && sizeof(Offset) == 8 && alignof(double) == 8, "layout");
 static_assert(sizeof(Plan) == 192 && sizeof(Batch<float>) == 280, "layout");
 static_assert(sizeof(Batch<double>) == 280 && sizeof(Utterance) == 112, "layout");
@@ -48,7 +48,7 @@ struct PrepareKernel {
   Plan plan;
   wrnnt_indices indices;
   int* faults;
-  Offset run;  // utterances to a block
+  Offset run;  // utterances for each block
 };
 
 constexpr int kArcsPackets = 4;  // loads that a lane has in flight
@@ -89,7 +89,7 @@ struct GradientKernel {
   wrnnt_rows rows;
   wrnnt_incoming incoming;
   Stored* gradient;
-  Offset span;  // elements to a block: a multiple of kSize
+  Offset span;  // elements for each block: a multiple of kSize
 };
 
 constexpr int kJointThreads = 128;
@@ -143,7 +143,7 @@ struct InputGradientKernel {
   unsigned lm_blocks;
 };
 
-constexpr int kRowLoads = 4;  // that a lane of a row job has in flight
+constexpr int kRowLoads = 4;  // loads that a lane of a row job has in flight
 
 // A job of losses/row_job.h, for all the rows of its tile.
 template <typename Job>

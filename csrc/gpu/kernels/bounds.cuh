@@ -1,6 +1,6 @@
-// The bounds of losses/bounds.h. A block owns 32 frames of a few label positions, a warp one strip
-// of those positions, and a lane one frame. So the predictor's states and the weights are broadcast
-// from shared memory, and the hidden units never leave registers.
+// The bounds of losses/bounds.h. A block owns 32 frames of a few label positions, a warp one
+// segment of those positions, and a lane one frame. So the predictor's states and the weights are
+// broadcast from shared memory, and the hidden units never leave registers.
 #pragma once
 
 #include "gpu/kernels/arguments.h"

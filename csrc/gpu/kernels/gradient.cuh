@@ -1,9 +1,10 @@
 // Stage 3: the gradient of the scores.
 //
 // Given a few numbers a row, the gradient is elementwise. So a block owns a span of elements, not
-// of rows, and moves it in aligned packets whatever the vocabulary. First, thread i works out the
-// numbers of the span's row i. Then the block streams the span, reading only the rows that matter.
-// Last, thread i puts in its row's two arc elements, while they are still in cache.
+// of rows, and uses aligned, vectorised loads and stores whatever the vocabulary. First, thread i
+// works out the numbers of the span's row i. Then the block streams the span, reading only the rows
+// that matter. Last, thread i writes its row's blank and label elements, while they are still in
+// cache.
 #pragma once
 
 #include "gpu/kernels/arguments.h"
@@ -13,7 +14,7 @@ namespace wrnnt {
 
 constexpr int kGradientPackets = 4;  // loads that a thread has in flight
 
-// Left to itself, the compiler gives bfloat16 a few registers more, and a block fewer.
+// Without this, bfloat16 takes a few more registers, and one block fewer fits on a multiprocessor.
 template <typename Stored>
 struct LeastBlocks<GradientKernel<Stored, 8>> {
   enum { kCount = 8 };
@@ -85,11 +86,11 @@ WRNNT_INLINE void run(const GradientKernel<Stored, kSize>& kernel) {
   const Stored* scores = static_cast<const Stored*>(tile.scores) + begin;
   Stored* gradient = kernel.gradient + begin;
 
-  // Where this thread's arc elements are in the span, if they are. Their scores are loaded now,
-  // before they can be overwritten, but nothing waits for them until the end.
+  // The offsets in the span of this thread's blank and label elements, or -1. Their scores are
+  // loaded now, before they can be overwritten, but nothing waits for them until the end.
   int blank_at = -1, label_at = -1;
   Stored on_blank = {}, on_label = {};
-  bool nonzero = false;  // off the arcs
+  bool nonzero = false;  // in the other columns
   const Offset row_at = Offset(threadIdx.x) * tile.columns - column;
   if (row_at < size) {
     const CellGradient<Real> cell =
@@ -112,7 +113,7 @@ WRNNT_INLINE void run(const GradientKernel<Stored, kSize>& kernel) {
       reinterpret_cast<Packet<Stored, kSize>*>(gradient)[packet] = {};
     }
   }
-  // Only the tile's very end can be short of a packet.
+  // Only the tile's last span can end in a partial packet.
   const int odd = size / kSize * kSize + threadIdx.x;
   if (odd < size) {
     const RowGradient<Real> row = cells[(unsigned(column) + odd) / tile.columns].row;

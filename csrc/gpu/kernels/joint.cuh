@@ -1,5 +1,5 @@
 // The fused joint's kernels. A thread owns eight columns, and its neighbours the next eight, so
-// every access is a coalesced packet. losses/joint.h has the geometry and the arithmetic.
+// every access is vectorised and coalesced. losses/joint.h has the indexing and the arithmetic.
 #pragma once
 
 #include "gpu/kernels/arguments.h"
@@ -41,7 +41,8 @@ WRNNT_INLINE void run(const HiddenKernel<Stored>& kernel) {
 
 constexpr int kScatterParts = kWarp / kSliceOctets;
 
-// A lane's place in a warp that sums one slice of columns. The warp's parts take turns with rows.
+// A lane's place in a warp that sums one slice of columns. The warp splits into kScatterParts
+// parts, which take alternate rows.
 struct SliceLane {
   int lane;
   int part;
@@ -50,7 +51,7 @@ struct SliceLane {
 };
 
 // A block owns one slice of a few neighbouring rows, which share much of what they read. Only the
-// device knows which rows a tile touches, so a grid of any size strides over them.
+// device knows which rows a tile touches, so this is a grid-stride loop.
 template <typename Visit>
 WRNNT_INLINE void for_each_slice(int octets, StateRows rows, Visit visit) {
   const unsigned slices = (octets + kSliceOctets - 1) / kSliceOctets;
@@ -73,9 +74,8 @@ WRNNT_INLINE void store_parts(const JointTile<Stored>& tile, void* gradient, int
   if (me.part == 0 && me.writes) tile.store_sum(gradient, row, me.octet, sum);
 }
 
-// Each lane looks up one of 32 rows for the whole warp, and sends for its slice. A lane with
-// nothing to load repeats another's load, because a 16-bit load that may be skipped costs many
-// registers.
+// Each lane looks up one of 32 rows for the whole warp, and prefetches its slice. A lane with
+// nothing to load repeats another's load, because a conditional 16-bit load costs many registers.
 template <typename State, typename Stored>
 WRNNT_INLINE void scatter_frame(const JointTile<Stored>& tile, FrameRows frame, SliceLane me) {
   using Real = RealOf<Stored>;
@@ -112,7 +112,7 @@ WRNNT_INLINE void scatter_frame(const JointTile<Stored>& tile, FrameRows frame, 
   store_parts(tile, tile.encoder_gradient, frame.encoder_row, me, sum);
 }
 
-// Takes each frame's rows back through dropout and the activation, in place, and sums them.
+// Backpropagates each frame's rows through dropout and the activation, in place, and sums them.
 template <typename Stored>
 WRNNT_INLINE void run(const ScatterFramesKernel<Stored>& kernel) {
   const JointTile<Stored>& tile = kernel.tile;

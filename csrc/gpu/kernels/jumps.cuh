@@ -1,10 +1,10 @@
 // Stage 2 with jumps: the recurrence of lattice/jumps.h.
 //
 // A block owns one utterance in one direction, and a thread one column, a frame behind the thread
-// before it. Each step, it takes one weight from that thread through shared memory. The time of a
-// step is its latency, so what the short jumps need stays in registers, and a chunk of steps'
-// weights is fetched while the chunk before it is summed. Longer jumps read the lattice in memory.
-// A lattice wider than the block is swept in strips, each starting from what the one before it
+// before it. Each step, it takes one weight from that thread through shared memory. Steps are
+// latency-bound, so what the short jumps need stays in registers, and a chunk of steps' weights is
+// prefetched while the chunk before it is summed. Longer jumps read the lattice in memory. A
+// lattice wider than the block is swept in strips, each starting from what the one before it
 // stored.
 #pragma once
 
@@ -13,7 +13,7 @@
 
 namespace wrnnt {
 
-// Without this, the compiler saves registers by not fetching ahead.
+// Without this, the compiler saves registers by not prefetching.
 template <typename Real, bool kBest>
 struct LeastBlocks<JumpSweepKernel<Real, kBest>> {
   enum { kCount = 1 };
@@ -37,8 +37,8 @@ struct JumpSweep {
   const Lattice lattice;
   int short_jumps[kShortJump + 1];  // the jump of each duration, or -1
   int first_long_jump;
-  // Element d - 1 is for d frames later. Going forward, it has the paths so far that land there by
-  // a blank and by a label. Going backward, it has beta there, in this column and in the next.
+  // Element d - 1 is for d frames later. For alpha, it has the paths so far that land there by a
+  // blank and by a label. For beta, it has beta there, in this column and in the next.
   Arcs<Real> later[kShortJump];
 
   WRNNT_INLINE JumpSweep(const Batch<Real>& batch, const Lattice& lattice)
@@ -61,7 +61,7 @@ struct JumpSweep {
     return within(cell.frame, lattice.rows) && within(cell.position, lattice.width);
   }
 
-  // Fetches a chunk, from `cell` on. A cell that is not live reads the first slot, to no effect.
+  // Prefetches a chunk, from `cell` on. A cell that is not live reads the first slot, to no effect.
   WRNNT_INLINE void fetch(JumpCell& cell, int strip, Fetched (&chunk)[kChunk]) const {
 #pragma unroll
     for (int k = 0; k < kChunk; ++k, advance(cell)) {
@@ -78,8 +78,8 @@ struct JumpSweep {
     }
   }
 
-  // Waits for the chunk that starts at `cell`. NVIDIA's assembler would move a plain copy up to the
-  // loads, and wait there.
+  // Waits for the chunk that starts at `cell`. The masking is done here because NVIDIA's assembler
+  // would hoist a plain copy up to the loads, and stall there.
   WRNNT_INLINE void wait_for(JumpCell cell, const Fetched (&fetched)[kChunk],
                              Fetched (&chunk)[kChunk]) const {
 #pragma unroll

@@ -1,5 +1,5 @@
-// Makes the plan. A block owns a run of utterances, and its threads share the labels.
-// Each block sums the lengths for itself, which spares a scan kernel and any atomics.
+// Makes the plan. A block owns a run of utterances, and its threads share the labels. Each block
+// sums the lengths for itself, which avoids a scan kernel and any atomics.
 #pragma once
 
 #include "gpu/kernels/arguments.h"

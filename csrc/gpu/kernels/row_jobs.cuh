@@ -1,7 +1,7 @@
 // Runs the jobs of losses/row_job.h.
 //
 // A group of lanes, sized to the row, owns a row and reads it once. Its lanes all repeat the little
-// that is done once a cell, so there is no shared memory and no barrier. A lane writes only
+// work that is done once a cell, so there is no shared memory and no barrier. A lane writes only
 // elements that it has read itself, so a gradient may overwrite its logits.
 #pragma once
 
@@ -9,7 +9,8 @@
 
 namespace wrnnt {
 
-// exp(below * scale). The constant joins the scale, which leaves one product for each element.
+// exp(below * scale). log2(e) is folded into the scale, which leaves one multiplication for each
+// element.
 WRNNT_INLINE float scaled_exponential(float below, float scale) {
   return binary_exponential(below * (scale * float(kLog2E)));
 }
@@ -17,7 +18,8 @@ WRNNT_INLINE double scaled_exponential(double below, double scale) {
   return exponential(below * scale);
 }
 
-// The columns at which a lane's next packets start. Past `count`, they repeat the first.
+// The packets that a lane loads together, by their first columns. Those past `count` repeat the
+// first.
 template <int kSize, int kPackets>
 struct Chunk {
   int at[kPackets];
@@ -48,7 +50,7 @@ WRNNT_INLINE void replace_arcs(Packet<Stored, kSize>& packet, int at,
   }
 }
 
-// Each pass takes a lane's turns, and says how many packets of a row it loads in one.
+// Each loop over a row processes a lane's chunks in order. kDepth is the packets in a chunk.
 
 template <typename Stored>
 struct RestLoop {
@@ -67,8 +69,8 @@ struct RestLoop {
   }
 };
 
-// One row's half of a one-pass Comparison. As in RunningSum, scores equal to the maximum so far are
-// counted, and the others summed.
+// One row's half of a Comparison, as an online softmax. As in RunningSum, scores equal to the
+// maximum so far are counted, and the others summed.
 template <typename Real>
 struct RunningSide {
   Real maximum;
@@ -134,7 +136,7 @@ struct CompareLoop {
       q_maximum = larger_number(q_maximum, widen(q_loaded[i / kSize].at[i % kSize]));
     }
     raise_maximum(p_maximum, q_maximum);
-    // A turn is summed apart, so that a long row's sums do not drift.
+    // Each chunk is summed separately, so that rounding error does not build up over a long row.
     RunningSide<Real> p_part = {}, q_part = {};
 #pragma unroll
     for (int k = 0; k < kPackets; ++k) {
@@ -247,7 +249,7 @@ struct RowGroup {
   using Real = RealOf<Stored>;
   int lane;  // within the group
   int size;
-  int bits;  // of its size
+  int bits;  // log2(size)
 
   static WRNNT_INLINE int misalignment(const Stored* row) {
     return int(reinterpret_cast<unsigned long long>(row) % 16 / sizeof(Stored));
@@ -257,8 +259,8 @@ struct RowGroup {
     return !other || misalignment(row) == misalignment(other);
   }
 
-  // A row's aligned middle comes in packets, and its two edges one by one. Rows whose packets do
-  // not start in the same columns are all edge.
+  // A row's aligned middle is read with vectorised loads, and its two edges element by element.
+  // Rows that are aligned differently from each other are read wholly element by element.
   template <typename Loop>
   WRNNT_INLINE void for_each_chunk(Loop& loop, const Stored* row, int columns,
                                    bool has_middle) const {

@@ -1,9 +1,9 @@
 // The softmax sums of losses/simple.h, as a matrix product. Exponentials are taken as the scores
 // are loaded, so they are never stored.
 //
-// A block owns a tile of frames by positions, and brings their rows through shared memory kWarp
-// columns at a time. A thread owns 4 by 4 cells. A tile with a faint cell takes two more passes:
-// one for each cell's maximum, and one for its sum around that.
+// A block owns a panel of frames by positions, and brings their rows through shared memory kWarp
+// columns at a time. A thread owns 4 by 4 cells. A panel with an underflowing cell takes two more
+// loops over the columns: one for each cell's maximum, and one for its sum around that.
 #pragma once
 
 #include "gpu/kernels/arguments.h"
@@ -21,7 +21,7 @@ struct SumPanel {
   using Cells = Real[kOwned][kOwned];
 
   struct Shared {
-    // The frames' rows and then the positions'. The spare packet keeps rows in different banks.
+    // The frames' rows and then the positions'. The extra packet avoids bank conflicts.
     Moved operands[kRows][kPackets + 1];
     Real shifts[kSumFrames][kSumPositions];
     int labels[kSumPositions];
@@ -57,7 +57,7 @@ struct SumPanel {
 
   template <Reduction kReduction>
   WRNNT_INLINE void add_operands(const Cells& shifts, Cells& results) const {
-    Cells parts = {};  // short sums, which do not drift
+    Cells parts = {};  // short partial sums limit rounding error
 #pragma unroll 1
     for (int packet = 0; packet < kPackets; ++packet) {
       Moved am[kOwned];
@@ -79,7 +79,7 @@ struct SumPanel {
     if (kReduction != kMaximum) for_each_cell([&](int i, int j) { results[i][j] += parts[i][j]; });
   }
 
-  // Over all columns but the arcs'. The next ones are loaded while the last are added.
+  // Reduces over all columns but the blank and label. The next ones are prefetched meanwhile.
   template <Reduction kReduction>
   WRNNT_INLINE void reduce(const Cells& shifts, Cells& results) const {
     const int lane = threadIdx.x % kWarp, columns = grid.batch.scores.vocabulary;
@@ -107,10 +107,9 @@ struct SumPanel {
     }
   }
 
-  // Through shared memory, so that neighbouring lanes record neighbouring cells. Returns whether
-  // any is faint.
+  // Transposes through shared memory, to coalesce the stores. Returns whether any cell underflows.
   WRNNT_INLINE bool record(const Cells& shifts, const Cells& sums) const {
-    static_assert(kSumPositions == kWarp, "a frame's sums take the place of its operands row");
+    static_assert(kSumPositions == kWarp, "a frame's sums take the place of its row of operands");
     __syncthreads();
     for_each_cell([&](int i, int j) {
       operands(own_frame(i), own_position(j)) = sums[i][j];
@@ -139,8 +138,8 @@ template <typename Real>
 WRNNT_INLINE void run(const SumCellsKernel<Real>& kernel) {
   __shared__ typename SumPanel<Real>::Shared shared;
   const SimpleGrid<Real>& grid = kernel.grid;
-  const int frame_panel = blockIdx.x / kernel.position_panels,
-            n = frame_panel / kernel.frame_panels;
+  const int frame_panel = blockIdx.x / kernel.position_panels;
+  const int n = frame_panel / kernel.frame_panels;
   const int first_frame = frame_panel % kernel.frame_panels * kSumFrames;
   const int first_position = blockIdx.x % kernel.position_panels * kSumPositions;
   const int frames = grid.utterance(n).frames;

@@ -2,7 +2,7 @@
 //
 // A block owns kInputColumns columns of kInputRows rows of one input, and a thread two columns of
 // each row. It walks along the other input's rows in order, and reads only those with something to
-// add. Faint cells take a second walk.
+// add. Underflowing cells take a second walk.
 #pragma once
 
 #include "gpu/kernels/arguments.h"
@@ -16,7 +16,7 @@ struct InputWalk {
   enum { kRun = 4 };  // the other input's rows whose loads overlap
   using Owned = Real[kInputRows][kOwned];
 
-  // Of kWarp rows of the other input.
+  // The cells' factors for kWarp rows of the other input.
   struct Shared {
     Packet<Real, kInputRows> factors[kWarp];
     Packet<Real, kInputRows> maxima[kWarp];
@@ -34,7 +34,7 @@ struct InputWalk {
                   grid.batch.scores.vocabulary - 1);
   }
 
-  // The whole warp must call it, as lane i knows of row i. Rows without a gradient give 0.
+  // The whole warp must call it, as lane i holds row i's place. Rows without a gradient give 0.
   WRNNT_INLINE void load_own(Owned& own) const {
 #pragma unroll
     for (int i = 0; i < kInputRows; ++i) {
@@ -75,8 +75,8 @@ struct InputWalk {
     }
   }
 
-  // Adds the faint cells, or else the others without their factor exp(own). Returns whether this
-  // thread met a faint cell.
+  // Adds the underflowing cells, or else the others without their factor exp(own). Returns whether
+  // this thread met an underflowing cell.
   template <bool kUnderflowing>
   WRNNT_INLINE bool walk(const Owned& own, Owned& sums) const {
     const int n = fetched.utterance, lane = threadIdx.x % kWarp;

@@ -1,10 +1,10 @@
 // Stage 2: the recurrence of lattice/lattice.h, which gives alpha and beta.
 //
-// A block owns one utterance in one direction, and a thread one column. Within a warp, a step
-// needs only a shuffle. Each warp runs one chunk of steps behind the warp before it, which leaves
-// it a chunk of values in shared memory: one barrier a chunk, no spin locks and no atomics. A
-// chunk's arcs are fetched while the chunk before it is summed. A lattice wider than the block is
-// swept in strips, each starting from what the one before it stored.
+// A block owns one utterance in one direction, and a thread one column. Within a warp, a step needs
+// only a shuffle. Each warp runs one chunk of steps behind the warp before it, which leaves it a
+// chunk of values in shared memory: one barrier a chunk, no spin locks and no atomics. A chunk's
+// arcs are prefetched while the chunk before it is summed. A lattice wider than the block is swept
+// in strips, each starting from what the one before it stored.
 #pragma once
 
 #include "gpu/kernels/arguments.h"
@@ -19,7 +19,7 @@ constexpr int kFloatChunk = 10;
 constexpr int kFloatChunk = 8;
 #endif
 
-// What warps pass on, in shared memory.
+// What each warp hands to the next, in shared memory.
 template <typename Real>
 struct Exchange {
   enum { kChunk = kFloatChunk * sizeof(float) / sizeof(Real) };
@@ -44,7 +44,7 @@ struct Sweep {
     return slot_of(lattice, kForward ? time : steps(lattice) - 1 - time, column_at(place));
   }
 
-  // The slot one time later.
+  // The same column's slot at the next step.
   WRNNT_INLINE unsigned next(unsigned slot) const {
     const unsigned to_last_row = (lattice.rows - 1) * lattice.width;
     if (kForward) {
@@ -70,7 +70,8 @@ struct Sweep {
     const int strip_width = lesser(int(blockDim.x), lattice.width - strip);
     const int lag = skew(lattice);
 
-    // Chunks in which a run of places has work, with one time to spare at each end for the relay.
+    // Chunks in which a run of places has work, with an extra step at each end for the exchange
+    // between warps.
     const auto first_chunk = [&](int first) { return greater(lag * first - 1, 0) / kChunk; };
     const auto last_chunk = [&](int last) { return (lag * last + lattice.rows) / kChunk; };
     const int begin = first_chunk(strip);
@@ -83,7 +84,7 @@ struct Sweep {
     unsigned fetch_slot = own_rows ? slot_at(warp_begin * kChunk, place) : 0;
     unsigned slot = fetch_slot;
 
-    // Where a column has no slot, its value passes through unchanged.
+    // Where a column has no slot, its value stays unchanged.
     const auto fetch = [&](int chunk, Arcs<Real>(&arcs)[kChunk]) {
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) {

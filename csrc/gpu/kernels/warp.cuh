@@ -1,5 +1,5 @@
-// What threads share and how they walk. A "warp" here is always 32 lanes: every shuffle names that
-// width, so a 64-lane AMD wavefront acts as two independent warps.
+// Warp-level primitives and indexing helpers. A "warp" here is always 32 lanes: every shuffle names
+// that width, so a 64-lane AMD wavefront acts as two independent warps.
 #pragma once
 
 #include "lattice/job.h"
@@ -26,7 +26,7 @@ WRNNT_INLINE Weight<Real> shuffle(Weight<Real> weight, int source) {
 // handling of divergence. All 32 lanes must call it together.
 WRNNT_INLINE int warp_in_block() { return shuffle(int(threadIdx.x / kWarp), 0); }
 
-// Starts to bring a line into the L2 cache, where the GPU has a way to.
+// Prefetches a cache line into L2. It does nothing on AMD GPUs.
 WRNNT_INLINE void prefetch(const void* address) {
 #ifdef WRNNT_CUDA
   asm volatile("prefetch.global.L2 [%0];" : : "l"(address));

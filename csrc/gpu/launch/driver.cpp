@@ -19,7 +19,7 @@ namespace {
 // Set once. With no lock, there is none for a forked child to find held.
 std::atomic<const Driver*> the_driver{nullptr};
 
-// Neither loads a library, and both keep it loaded for good.
+// Neither loads a library, and both keep it loaded until the process ends.
 #ifdef _WIN32
 void* find_library(const char* name) {
   HMODULE library = nullptr;

@@ -58,7 +58,7 @@ class Attempt {
       : driver_(driver), image_(image), module_(module) {}
 
   // Returns 0 or the driver's error. It loads in the primary context, whichever is current, since
-  // that outlives any green context and lends its modules to all of them.
+  // that outlives any green context and shares its modules with all of them.
   int run(int gpu) {
     if (const int error = find_context(gpu)) return error;
     return driver_.on_gpu(gpu, module_.context, [&] {
@@ -105,8 +105,8 @@ class Attempt {
     return error;
   }
 
-  // All of them now. A driver that loads kernels lazily could otherwise fail in mid-training, when
-  // it is too late to choose another variant.
+  // Loads every kernel now. A driver that loads kernels lazily could otherwise fail in
+  // mid-training, when it is too late to choose another variant.
   int get_functions(void* handle) {
     step_ = "load the kernel ";
     for (int i = 0; i < int(Kernel::kCount); ++i) {

@@ -1,4 +1,4 @@
-// The GPU back end: chooses each stage's kernel and launch shape, for NVIDIA and AMD alike.
+// The GPU back end: chooses each stage's kernel, grid size and block size, for NVIDIA and AMD.
 #pragma once
 
 #include "gpu/kernels/arguments.h"
@@ -37,13 +37,14 @@ template <typename T>
 void prepare_output(Gpu, T*, Offset) {}
 
 inline int prepare(Gpu gpu, const Plan& plan, const wrnnt_indices& indices, int* faults) {
-  // Each block reads all the lengths, so their number is bounded.
+  // Each block reads all the lengths, so the number of blocks is capped.
   const Offset run = plan.layout.utterances / 1024 + 1;
   return launch(gpu, divide_up(plan.layout.utterances, run),
                 PrepareKernel{plan, indices, faults, run});
 }
 
-// Enough to pay for the once-a-cell work and its latency, and little enough to balance the load.
+// Bytes for each warp, and for each block of the gradient: enough to amortise the once-a-cell work,
+// and few enough to balance the load.
 constexpr Offset kWarpBytes = 32 << 10;
 template <typename Stored>
 constexpr Offset kSpanBytes = sizeof(Stored) == 2 ? 24 << 10 : 16 << 10;
@@ -51,8 +52,9 @@ constexpr Offset kSpanBytes = sizeof(Stored) == 2 ? 24 << 10 : 16 << 10;
 template <typename Stored, bool kHat, typename Real>
 int rows_to_arcs(Gpu gpu, const Batch<Real>& batch, const wrnnt_rows& rows) {
   using Kernel = ArcsKernel<Stored, kHat>;
-  // The smallest group that takes a row in one round of loads. 16-bit rows are bound by arithmetic,
-  // so once a group's loads fill two sectors, it takes more rounds to spread the cost of a row.
+  // The smallest group that takes a row in one round of loads. 16-bit rows are compute-bound, so
+  // once a group's loads fill two 32-byte sectors, it takes more rounds to amortise each row's
+  // reduction.
   const auto rounds = [](int group_bits) { return sizeof(Stored) == 2 && group_bits >= 2 ? 4 : 1; };
   const int columns = softmax_columns(batch, rows), packets = columns / Packet<Stored>::kSize;
   int group_bits = 0;
@@ -62,7 +64,7 @@ int rows_to_arcs(Gpu gpu, const Batch<Real>& batch, const wrnnt_rows& rows) {
 
   int warp_rows = kWarp;
   const Offset row_bytes = from_logits(batch) ? columns * Offset(sizeof(Stored)) : 0;
-  // A joint's tile makes few rounds of warps, so the last round's stragglers count for more.
+  // A joint's tile is only a few waves of warps, so less work for each shortens the last wave.
   const bool is_tile = sizeof(Stored) == 2 && rows.count * row_bytes < 16384 * kWarpBytes;
   const Offset warp_bytes = is_tile ? kWarpBytes / 2 : kWarpBytes;
   while (warp_rows > kWarp >> group_bits && warp_rows * row_bytes > warp_bytes) warp_rows /= 2;
@@ -121,7 +123,7 @@ int joint_bounds(Gpu gpu, Offset blocks, const JointBounds<Real, kJumps>& bounds
 
 template <typename Stored>
 int joint_hidden(Gpu gpu, const JointTile<Stored>& tile) {
-  // About 16 octets a thread, which pays for locating the rows.
+  // About 16 octets a thread, which amortises locating the rows.
   const int block_rows = clamped(16 * kJointThreads / tile.octets(), 1, kJointThreads);
   return launch(gpu, divide_up(tile.rows(), block_rows), HiddenKernel<Stored>{tile, block_rows});
 }
@@ -162,8 +164,8 @@ int input_gradients(Gpu gpu, const SimpleGrid<Real>& grid) {
 template <template <typename> class Job, typename Stored>
 int run_rows(Gpu gpu, const Job<Stored>& job) {
   using Kernel = RowJobKernel<Job<Stored>>;
-  // All of a group's lanes repeat the work on its cell, so a pass that only reads takes few lanes.
-  // One that writes is bound by memory, and is faster the longer the runs that a group stores.
+  // All of a group's lanes repeat the work on its cell, so a job that only reads takes few lanes.
+  // One that writes is memory-bound, and is faster the longer the runs that a group stores.
   const wrnnt_objective& tiles = job.objective;
   const bool writes = tiles.logits.gradient || tiles.target.gradient;
   const int packets = job.plan.scores.vocabulary / Packet<Stored>::kSize;

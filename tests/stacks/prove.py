@@ -35,12 +35,13 @@ TRANSFORMERS = tuple(requirements("transformers"))
 PINNED = {
     "oldest": Stack(("python=3.7",), ("torch==1.6.0", *TOOLS)),
     "middle": Stack(("python=3.8", "pytorch ==1.13.1 cpu*", "mkl<2024.1"), TOOLS),
-    # The oldest torch that `fuse` takes, and the oldest that the pinned Transformers does.
+    # The oldest torch that `fuse` takes.
     "torch21": Stack(
-        ("python=3.10", "pytorch ==2.1.2 cpu_generic*", "numpy=1.26"), PINNED_TOOLS, "tests/fuse"
+        ("python=3.11", "pytorch ==2.1.2 cpu_generic*", "numpy=1.26"), PINNED_TOOLS, "tests/fuse"
     ),
-    "torch26": Stack(
-        ("python=3.12", "pytorch ==2.6.0 cpu_generic*", "numpy=2.2"), PINNED_TOOLS + TRANSFORMERS
+    # The tests compare with Transformers' own TDT loss, whose int32 indices fail on torch 2.6.
+    "torch28": Stack(
+        ("python=3.12", "pytorch ==2.8.0 cpu_generic*", "numpy=2.2"), PINNED_TOOLS + TRANSFORMERS
     ),
     "recent": Stack(
         ("python=3.15",), ("torch==2.16.0", "numpy==2.6.0", *PINNED_TOOLS, *TRANSFORMERS)
@@ -95,11 +96,10 @@ def prove(name, dist, pytest_options):
         say(choice["explanation"].splitlines()[0])
         python("-m", "warp_rnnt", "doctor", live=True)
 
-        write_tree(
-            folder, read_sources("csrc", "tests", "examples", "benchmarks", "pyproject.toml")
-        )
+        copied = "benchmarks", "csrc", "docs", "examples", "tests", "pyproject.toml"
+        write_tree(folder, read_sources(*copied))
         ignored = [f"--ignore=tests/{name}" for name in NOT_OF_THE_PACKAGE]
-        ignored.append("--ignore=tests/cli/test_recipes.py")  # which reads docs/
+        ignored.append("--ignore=tests/cli/test_recipes.py")  # which needs the pipeline
         selection = ["-m", "not gpu", "-o", f"testpaths={STACKS[name].tests}", *ignored]
         python("-m", "pytest", "-q", *selection, *pytest_options, live=True)
     return versions

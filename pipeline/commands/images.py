@@ -11,6 +11,7 @@ from pathlib import Path
 
 from .. import ROOT, BuildError
 from ..audit import audit
+from ..compile import cuda
 from ..matrix.orders import Order
 from ..package import container, wheels
 from ..package.archives import read_wheel
@@ -61,7 +62,13 @@ def require_same_bytes(local: Path, built: Path) -> None:
     ours, theirs = read_wheel(local), read_wheel(built)
     differing = sorted(name for name in {*ours, *theirs} if ours.get(name) != theirs.get(name))
     if differing:
-        raise BuildError(f"The image's wheel differs from the local one in {', '.join(differing)}.")
+        message = f"The image's wheel differs from the local one in {', '.join(differing)}."
+        if any(name.endswith((cuda.FATBIN, cuda.PTX)) for name in differing):
+            message += (
+                "\nNVRTC's output can vary from run to run. To rule that out, "
+                "run this again with WARP_RNNT_CACHE set to an empty folder."
+            )
+        raise BuildError(message)
     raise BuildError(
         "The two wheels hold the same files, packed differently. "
         "This Python's zlib may compress unlike the image's, as zlib-ng does."

@@ -99,7 +99,7 @@ def prove(name, dist, pytest_options):
         copied = "benchmarks", "csrc", "docs", "examples", "tests", "pyproject.toml"
         write_tree(folder, read_sources(*copied))
         ignored = [f"--ignore=tests/{name}" for name in NOT_OF_THE_PACKAGE]
-        ignored.append("--ignore=tests/cli/test_recipes.py")  # which needs the pipeline
+        ignored.append("--ignore=tests/cli/test_recipes.py")  # which tests the docs
         selection = ["-m", "not gpu", "-o", f"testpaths={STACKS[name].tests}", *ignored]
         python("-m", "pytest", "-q", *selection, *pytest_options, live=True)
     return versions

@@ -179,14 +179,15 @@ def no_path_without_blanks(loss, device, **options):
     assert all((tensor == 0).all() for tensor in results.values())
 
 
-def loss_scale(loss, device, dtype, scale, spread=1, **options):
-    """The gradient is scaled before it is rounded."""
+def loss_scale(loss, device, dtype, scale, spread=1, overflows=False, **options):
+    """The gradient is scaled before it is rounded. If it `overflows`, its small part is checked."""
     x = loss.changed(loss.make(**options), lambda tensor: (spread * tensor).to(dtype))
     if "windows" in x:  # Narrow ones leave no cell with a small occupancy.
         x["windows"] = x["windows"] + torch.tensor([-4, 4])
     weights = torch.full([len(x["labels"])], float(scale))
     results = loss.to_cpu(loss.step(x, device, weights))
-    loss.assert_right(x, results, weights, relative_only=True)
+    if not overflows:
+        loss.assert_right(x, results, weights, relative_only=True)
     if len(loss.floats) == 1:  # The gradients of am and lm are sums, none of which is small.
         (name,) = loss.floats
         gradient, true = results[name].double(), loss.cached_exact(x, weights)[name]

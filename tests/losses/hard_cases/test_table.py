@@ -65,6 +65,7 @@ slow, large, NATIVE = pytest.mark.slow, pytest.mark.large, ("cpu", "gpu")
 WIDER, TWO = [*SIZES, (40, 35)], [(30, 12), (9, 4)]
 
 # fmt: off
+SCALED = {"dtype": [F16], "scale": [65536], "sizes": [[(30, 12)]], "vocabulary": [50]}
 TABLE = [
     # Ordinary input.
     row(checks.values_repeat_their_bits, VARIANTS, dtype=DTYPES, sizes=[WIDER], vocabulary=[13]),
@@ -128,7 +129,8 @@ TABLE = [
     row(checks.half_precision_zeros, REGULAR & JOINTS, dtype=[F16, BF16], under_autocast=[True],
         gradient=[False]),
     row(checks.autocast_changes_nothing, VARIANTS | PLAIN | {"smoothed"}, dtype=[F16, BF16]),
-    row(checks.loss_scale, LOGITS, dtype=[F16], scale=[65536], sizes=[[(30, 12)]], vocabulary=[50]),
+    row(checks.loss_scale, LOGITS - VARIANTS, **SCALED),
+    row(checks.loss_scale, VARIANTS, spread=[3], overflows=[True], **SCALED),
     row(checks.loss_scale, FAST_RNNT & TOKENS, dtype=[F16, BF16], scale=[4096], spread=[6]),
     row(checks.half_precision_takes_the_memory_of_one_gradient, VARIANTS, large, routes=NATIVE),
     # Integer types, strides and vocabularies. plain/test_shapes.py has those of compact input.

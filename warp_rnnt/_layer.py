@@ -93,7 +93,7 @@ def _padded(
     dtype: torch.dtype,
     second_fill: float,
 ) -> list[Tensor]:
-    """Pads and casts two tensors in one kernel launch, which is far cheaper than torch's ops."""
+    """Pads and casts two tensors. On a GPU, one kernel launch is far cheaper than torch's ops."""
     results, sources, copies = [], [], []
     for tensor, shape, fill in zip(pair, shapes, (0.0, second_fill)):
         if tensor.dtype == dtype and tensor.shape == shape:
@@ -101,7 +101,10 @@ def _padded(
             continue
         sources.append(dense(tensor))
         results.append(torch.empty(shape, dtype=dtype, device=tensor.device))
-        copies.append(_copy(sources[-1], results[-1], fill, 0, False))
+        if tiling_for(tensor).for_gpu:
+            copies.append(_copy(sources[-1], results[-1], fill, 0, False))
+        else:
+            results[-1].fill_(fill)[tuple(map(slice, tensor.shape))] = sources[-1]
     if copies:
         call.run("copy_matrices", *(*copies, None)[:2])
     return results
@@ -151,8 +154,11 @@ class LayerGradient:
             self.weight.addmm_(left, units)
         elif self.needs_weight:
             self.weight = _product(left, units)
-        if self.needs_bias:  # torch's sum is slower, and on a GPU takes up to four tiles of memory.
+        # On a GPU, torch's sum is slower than a matmul, and takes up to four tiles of memory.
+        if self.needs_bias and tiling_for(hidden).for_gpu:
             self._add_to_bias(torch.mv(left, left.new_ones(rows), out=left.new_empty(outputs)))
+        elif self.needs_bias:
+            self._add_to_bias(gradient.sum(0))
 
     def _add_half(self, gradient: Tensor, hidden: Tensor, width: int) -> None:
         """For a half-precision tile on a GPU: adds `gradient.t() @ hidden`, a piece at a time.

@@ -37,6 +37,8 @@ NAMES = "predictor labels frames_lengths labels_lengths blank"  # for Options.na
 _NAMES = ("encoder", "predictor", "weight", "bias")
 _SavedTile = Optional[Tuple[Tile, Optional[Selection]]]  # a tile for backward, and its cells
 _INTEGERS_OF_SAME_SIZE = {torch.float32: torch.int32, torch.float64: torch.int64}
+# Bounds are used if all the rows would take as long as this many rounds.
+_ROUNDS_TO_PAY = 4
 _HAS_HOOKS = hasattr(getattr(torch.autograd, "graph", None), "saved_tensors_hooks")
 _active_hooks = getattr(
     getattr(torch._C, "_autograd", None), "_top_saved_tensors_default_hooks", None
@@ -86,6 +88,26 @@ def _as_integers(tile: Tensor) -> Tensor:
     if _HAS_HOOKS and (_active_hooks is None or _active_hooks(True) is not None):
         return tile.view(_INTEGERS_OF_SAME_SIZE.get(tile.dtype, torch.int16))
     return tile
+
+
+def _bounds_pay(problem: Problem, weight: Tensor, cells: int) -> bool:
+    """For few cells, computing all their rows is about as fast as rounds that each synchronise."""
+    dtype, options = problem.dtype, problem.options
+    in_one_tile = tile_rows(weight, dtype, options.memory_budget)[1]
+    return cells > max(in_one_tile, _ROUNDS_TO_PAY * round_costs(weight, dtype, options)[0])
+
+
+def _compute_arcs(forward: ForwardCall, tiles: Tiles, weight: Tensor) -> _SavedTile:
+    """Gives every cell its arcs, or bounds that are proven not to matter."""
+    problem, reachable = forward.problem, None
+    if problem.has_windows and _is_large(problem, tiles):
+        reachable = select(forward, REACHABLE, tiles.max_saved_rows)
+        if reachable is None:
+            return None
+    if problem.has_bounds and _bounds_pay(problem, weight, tiles.count(reachable)):
+        del reachable  # frees its list of cells
+        return _bounded_rounds(forward, tiles, round_costs(weight, problem.dtype, problem.options))
+    return _compute_rows(forward, tiles, reachable, tiles.max_saved_rows)
 
 
 def _bounded_rounds(forward: ForwardCall, tiles: Tiles, costs: tuple[float, float]) -> _SavedTile:
@@ -174,23 +196,12 @@ class Joint(Operation):
     def forward(
         self, library: Library, problem: Problem, inputs: Inputs, indices: Indices, buffers: Inputs
     ) -> tuple[list[Tensor], list[Tensor]]:
-        if problem.has_bounds:
-            weight, options = inputs[2], problem.options
-            costs = round_costs(weight, problem.dtype, options)
-            # For a small batch, computing all rows is faster than two rounds that each synchronise.
-            least = max(tile_rows(weight, problem.dtype, options.memory_budget)[1], 2 * costs[0])
-            if problem.layout.cells <= least:
-                problem = replace(problem, has_bounds=False)
+        if problem.has_bounds and not _bounds_pay(problem, inputs[2], problem.layout.cells):
+            problem = replace(problem, has_bounds=False)
         forward = ForwardCall(library, problem, indices, *buffers)
         forward.add(None)
         tiles = Tiles(forward, inputs)
-        if problem.has_bounds:
-            to_save = _bounded_rounds(forward, tiles, costs)
-        elif problem.has_windows and _is_large(problem, tiles):
-            selection = select(forward, REACHABLE, tiles.max_saved_rows)
-            to_save = selection and _compute_rows(forward, tiles, selection, tiles.max_saved_rows)
-        else:
-            to_save = _compute_rows(forward, tiles, None, tiles.max_saved_rows)
+        to_save = _compute_arcs(forward, tiles, inputs[2])
         saved = [forward.buffer]
         if to_save and problem.for_gradient and not buffers:
             tile, selection = to_save

@@ -173,16 +173,23 @@ struct MarkCells {
   }
 };
 
+// If a round has to add cells all along an utterance, and not just in one passage, it counts as
+// this many. A fresh model then soon gets all its rows.
+constexpr int kRoundsIfEverywhere = 16;
+
 // Whether to give an utterance its remaining rows, as its bounds are too loose to save time.
+// `frames` is how many have a selected cell.
 WRNNT_INLINE bool gives_up(const wrnnt_selection& selection, const Utterance& utterance,
-                           int selected, int candidates) {
+                           int selected, int candidates, int frames) {
   const Search& search = utterance.search;
   if (search.needs_all_rows || selected >= candidates - selected) return true;
   // With loose bounds, each round adds few cells. Stop when the rounds have cost as much as the
   // other rows would.
   const double cells = double(utterance.frames) * (utterance.labels + 1);
   const double spent = search.rounds * (selection.round_cost + selection.cell_cost * cells);
-  return search.is_loose && spent >= candidates - selected;
+  const bool is_everywhere = frames > 0.75 * utterance.frames;
+  return search.is_loose &&
+         spent * (is_everywhere ? kRoundsIfEverywhere : 1) >= candidates - selected;
 }
 
 // An item is an utterance.
@@ -198,12 +205,15 @@ struct CountCells {
     const bool searches = selector.selection.rule == WRNNT_UNPROVEN && !utterance.search.is_proven;
     bool all = false;
     if (searches) {
-      int selected = 0, candidates = 0;
+      int selected = 0, candidates = 0, frames = 0;
       for (int frame = team.lane; frame < utterance.frames; frame += Team::kSize) {
-        selected += selector.tally(plan, n, frame).selected;
-        candidates += selector.tally(plan, n, frame).candidates;
+        const Tally& tally = selector.tally(plan, n, frame);
+        selected += tally.selected;
+        candidates += tally.candidates;
+        frames += tally.selected > 0;
       }
-      all = gives_up(selector.selection, utterance, team.sum(selected), team.sum(candidates));
+      selected = team.sum(selected), candidates = team.sum(candidates), frames = team.sum(frames);
+      all = gives_up(selector.selection, utterance, selected, candidates, frames);
     }
     int total = 0;
     for (int first = 0; first < utterance.frames; first += Team::kSize) {

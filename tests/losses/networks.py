@@ -63,11 +63,11 @@ def require_half_matmul(device, dtype):
         pytest.skip("half-precision arithmetic on the CPU needs torch 2.2")
 
 
-def force_bounds(monkeypatch):
+def force_bounds(monkeypatch, round_time=0):
     """Makes bounds seem free, so that the joint uses them for any batch of several tiles."""
     monkeypatch.setattr(_tiling, "_COLUMNS_PER_BOUND", 0)
     for name in "CPU_TILING", "GPU_TILING":
-        tiling = getattr(_tiling, name)._replace(round_time=0, cell_time=0)
+        tiling = getattr(_tiling, name)._replace(round_time=round_time, cell_time=0)
         monkeypatch.setattr(_tiling, name, tiling)
 
 

@@ -8,11 +8,20 @@ from harness import half_dtypes, needs_torch, on
 from reference import assert_same_bits
 
 import warp_rnnt
-from warp_rnnt import _joint, _tiling
+from warp_rnnt import _joint
 from warp_rnnt._abi import OCCUPIED, UNPROVEN
 
 from ..kinds import DURATIONS, KINDS, options_for
-from ..networks import Network, assert_close, differentiate, error, exact, fused, network_for
+from ..networks import (
+    Network,
+    assert_close,
+    differentiate,
+    error,
+    exact,
+    force_bounds,
+    fused,
+    network_for,
+)
 
 pytestmark = on("cpu", "gpu")  # the slow path skips no cell
 
@@ -48,8 +57,7 @@ class Rounds(list):
 @pytest.fixture(autouse=True)
 def rounds(monkeypatch):
     """Forces the use of bounds however small the batch is, and records the cells chosen."""
-    monkeypatch.setattr(_tiling, "_COLUMNS_PER_BOUND", 0)
-    set_round_time(monkeypatch, 0)
+    force_bounds(monkeypatch)
     seen, select = Rounds(), _joint.select
 
     def spy(call, rule, *arguments):
@@ -61,12 +69,6 @@ def rounds(monkeypatch):
 
     monkeypatch.setattr(_joint, "select", spy)
     return seen
-
-
-def set_round_time(monkeypatch, time):
-    for name in "CPU_TILING", "GPU_TILING":
-        tiling = getattr(_tiling, name)._replace(round_time=time, cell_time=0)
-        monkeypatch.setattr(_tiling, name, tiling)
 
 
 def spoken_frame(sizes, n, u):
@@ -179,7 +181,7 @@ def test_loose_bounds_cost_no_accuracy(device, kind, change, rounds):
 @every_loose_case
 @pytest.mark.parametrize("kind", [{}, KINDS["tdt"], KINDS["constrained"]], ids=str)
 def test_giving_up_on_bounds_costs_no_accuracy(device, kind, change, rounds, monkeypatch):
-    set_round_time(monkeypatch, 1300 * TOKENS**2 / 8)
+    force_bounds(monkeypatch, 1300 * TOKENS**2 / 8)
     verify(kind, change(fitted(kind)), device)
     assert 0 < len(rounds) < 12
 
@@ -299,6 +301,20 @@ def test_an_utterances_cells_do_not_depend_on_its_neighbours(device, kind, chang
         chosen.append([rounds.of(batch, order.index(n)) for n in (0, 1)])
     for other in chosen[1:]:
         assert all(map(torch.equal, other, chosen[0]))
+
+
+def test_a_fresh_model_gets_all_its_rows_in_two_rounds(device, rounds, monkeypatch):
+    network = with_a_fresh_layer(fitted({}, [(600, 150)])).to("cpu", torch.float64)
+    network.bias.data[-1] = 3
+    monkeypatch.setattr(_joint, "_negligible_share", lambda *_: 2.0**-9)
+    force_bounds(monkeypatch, 600 * 150 * TOKENS**2 / 12)
+    fused({}, network, device, activation="relu", memory_budget=ONE_TILE)
+    assert len(rounds) == 2 and share(rounds, network) == 1
+
+
+def test_narrow_windows_need_no_bounds(device, rounds):
+    verify({"windows": 4}, fitted({}).to("cpu", torch.float64), device, ONE_TILE)
+    assert not rounds
 
 
 def test_a_long_recording_pays_only_for_its_mistranscribed_passage(device, rounds):

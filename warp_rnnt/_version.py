@@ -1,7 +1,7 @@
 """Versions that the package, its native libraries and their manifests must agree on."""
 
 # After changing this or the label, run `python -m pipeline docs`.
-__version__ = "1.2.0"
+__version__ = "1.3.0"
 
 # PyPI accepts no version with a local label, so only our own files can satisfy a pin that has one.
 # docs/releasing.md says when it may be removed.

@@ -1,4 +1,4 @@
-"""Calls that other libraries answered for our own seeded inputs, one a line in tests/data/.
+"""Other libraries' results for our own seeded inputs, one call a line in tests/data/.
 
 A line has the call, its result, and the gradients of sum((i+1) * loss[i]) by argument name. The
 peers work in float32 log space, so they are met to 1e-4.

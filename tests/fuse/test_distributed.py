@@ -52,7 +52,7 @@ WRAPPERS = {
     "FSDP2, joint alone, rest frozen": sharded("joint"),
     "FSDP2, head alone": sharded("joint.head"),
 }
-ORDERS = ("fuse first", "fuse last", "patch")  # patch() lasts, so it is last
+ORDERS = ("fuse first", "fuse last", "patch")  # patch() cannot be undone, so it comes last
 
 
 def check(name, order):
@@ -86,7 +86,7 @@ def check(name, order):
 
 
 def stock_loss():
-    """Transformers' own loss, out of patch()'s reach."""
+    """Transformers' own loss, which patch() does not replace."""
     from transformers.loss.loss_tdt import tdt_loss
 
     def loss(labels, label_lengths, **rest):

@@ -15,7 +15,7 @@ import warp_rnnt
 pytest.importorskip("torch.compiler")
 
 from warp_rnnt._lazy import mask
-from warp_rnnt._lazy.saving import saving_hooks
+from warp_rnnt._lazy.saved_hooks import saved_hooks_kind
 
 from .helpers import assert_same, fused_masks, gradients, never_built, says_once
 from .test_joints import INDICES, LOSSES, H, V, both, hat, plain, plain_loss, step
@@ -248,7 +248,7 @@ def numpy_within(x):
     return checkpoint(both_sides, x, use_reentrant=False)
 
 
-@pytest.mark.skipif(saving_hooks() == "unknown", reason="this torch does not show its hooks")
+@pytest.mark.skipif(saved_hooks_kind() == "unknown", reason="this torch does not show its hooks")
 @pytest.mark.parametrize("loss", [numpy_between, numpy_within])
 def test_a_checkpoint_repeats_each_loss_as_it_was_before_or_after_numpy(loss):
     assert_as_stock(dropped, lambda m: loss(m.logits()), says_once("`numpy`"))
@@ -272,7 +272,7 @@ def offloaded(m):
         return around_the_loss(m, False)
 
 
-@pytest.mark.skipif(saving_hooks() == "unknown", reason="this torch does not show its hooks")
+@pytest.mark.skipif(saved_hooks_kind() == "unknown", reason="this torch does not show its hooks")
 @pytest.mark.parametrize("forward", [nested, offloaded])
 def test_a_checkpoint_that_is_repeated_on_a_copy_of_the_logits(forward):
     assert_as_stock(dropped, forward, says_once("repeats it on a copy"))
@@ -328,7 +328,7 @@ def test_a_late_hook_sees_the_other_gradients():
     assert len(seen) == 1 and torch.equal(seen[0], torch.ones(logits.shape))
 
 
-@pytest.mark.skipif(saving_hooks() == "unknown", reason="this torch does not show its hooks")
+@pytest.mark.skipif(saved_hooks_kind() == "unknown", reason="this torch does not show its hooks")
 def test_a_hook_after_a_row_was_read_still_sees_the_loss(recwarn):
     def forward(m):
         logits = m.logits()
@@ -364,10 +364,10 @@ def test_a_backward_hook_fires_and_summed_losses_keep_no_logits(register):
 def test_summed_losses_keep_no_copy_of_the_layer():
     joint = both(dropped)[1]
     logits = joint.logits()
-    loss, record = plain_loss(logits), weakref.ref(logits._record)
+    loss, queue = plain_loss(logits), weakref.ref(logits._queue)
     loss.backward()
     del logits
-    assert record() is None and loss.grad_fn is not None
+    assert queue() is None and loss.grad_fn is not None
 
 
 def test_a_view_of_time_major_states():

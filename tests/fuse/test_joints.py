@@ -1,4 +1,4 @@
-"""Joints of every shape, each deferred and compared with itself. No toolkit is needed."""
+"""Joints of every shape, each fused and compared with its stock copy. No toolkit is needed."""
 
 import contextlib
 import copy
@@ -160,7 +160,7 @@ NOT_FUSED = {
     "lora_dropout=0": lambda m, x: lora(m, x, dropout=0.5),
     "`add`": lambda m, x: torch.add(plain(m, x), plain(m, x), alpha=2),
     "`dropout`": lambda m, x: F.dropout(plain(m, x), 0.5),
-    "`clamp`": lambda m, x: plain(m, x).clamp(max=1e3),  # changes no value that a probe would see
+    "`clamp`": lambda m, x: plain(m, x).clamp(max=1e3),  # unfusable, though it changes no value
     "`mul`": lambda m, x: plain(m, x) * m.encoder[:, :, None, :1],
     "`layer_norm`": lambda m, x: plain(m, F.layer_norm(x, (H,))),
     "`__setitem__`": masked,
@@ -300,7 +300,7 @@ def test_tdt_logits_need_their_durations(function):
 
 BYTES = torch.arange(V, dtype=torch.uint8)
 LARGE = 1000 + torch.arange(V) / 3
-# (the model's dtype, a step on its logits, the cause if that is not fused)
+# (the model's dtype, an op on its logits, the cause if that is not fused)
 ROUNDINGS = {
     "float8": (torch.float32, lambda x: x.to(torch.float8_e4m3fn).float(), "float8"),
     "bfloat16 and back": (torch.float32, lambda x: x.bfloat16().float(), "a cast rounds"),
@@ -542,7 +542,7 @@ def test_a_step_leaves_nothing_for_the_garbage_collector():
         logits = joint.logits()
         plain_loss(logits).backward()
         logits.sum()
-        held = [weakref.ref(x) for x in (logits, logits._value.real, logits._trace.formula.weight)]
+        held = [weakref.ref(x) for x in (logits, logits._value.real, logits._origin.formula.weight)]
         del logits
         assert [x() is None for x in held] == [True] * len(held)
     finally:

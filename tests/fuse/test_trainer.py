@@ -1,4 +1,4 @@
-"""Transformers' Trainer takes the step of one batch, however it splits that batch."""
+"""Transformers' Trainer takes the same optimizer step, however it splits a batch."""
 
 import contextlib
 import copy
@@ -168,7 +168,7 @@ def test_predict_gives_the_stock_logits(tmp_path):
 
 
 def on_a_rank(folder):
-    """patch() lasts, so it is last."""
+    """patch() cannot be undone, so it comes last."""
     warp_rnnt.fuse(build(TDT))
     assert "transformers.trainer" not in sys.modules  # so it is patched as it is imported
     cases = [x for x in CASES if hasattr(transformers, x[0])]

@@ -155,7 +155,9 @@ def test_subclasses():
 def test_nemotron_trains(device, kind):
     model = tiny_model(kind, blank=13087).to(device)
     batch = tiny_batch(model)
-    batch["labels"][0, 1] = batch["decoder_input_ids"][0, 2] = PAD  # a label, since one follows
+    batch["labels"][0, 1] = batch["decoder_input_ids"][0, 2] = (
+        PAD  # not padding, since a label follows
+    )
     labels = batch.pop("labels")
     frames = model.get_audio_features(batch["input_features"], batch["attention_mask"])
     indices = labels, frames.attention_mask.sum(-1), torch.tensor([3, 1])
@@ -174,7 +176,7 @@ def with_adapter(model, kind="LoraConfig", **options):
     torch.manual_seed(2)
     model = peft.get_peft_model(model, getattr(peft, kind)(**options))
     for parameter in model.parameters():
-        if parameter.requires_grad:  # an adapter begins as no change, which would hide much
+        if parameter.requires_grad:  # LoRA's B begins at 0, which would hide errors
             parameter.data += 0.1 * torch.randn_like(parameter)
     return model
 

@@ -9,7 +9,7 @@ DATA = Path(__file__).parent / "data"
 
 
 def _with_integer_keys(pairs):
-    """JSON has made text of the columns in `big_blanks`."""
+    """JSON stores the integer keys of `big_blanks` as strings."""
     return {int(key) if key.isdigit() else key: value for key, value in pairs}
 
 

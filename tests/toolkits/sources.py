@@ -1,4 +1,4 @@
-"""Makes the toolkits importable, those that no package index has too."""
+"""Makes the toolkits importable, including those that are on no package index."""
 
 import importlib
 import os

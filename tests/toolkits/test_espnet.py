@@ -74,7 +74,7 @@ def test_espnet_1_decodes_with_no_loss():
 
 
 def test_the_other_tasks_by_command():
-    """Here nothing stands in for warprnnt_pytorch."""
+    """Here warprnnt_pytorch is neither installed nor mocked."""
     program = (
         f"from {espnet_models.__name__} import asr, espnet1, loss_of, slu, st\n"
         "from fuse.helpers import never_built\n"
@@ -123,7 +123,7 @@ TASKS = {
 
 @pytest.mark.parametrize("task", TASKS)
 def test_espnets_own_training_command(task, tmp_path):
-    """Here nothing stands in for warprnnt_pytorch, without which the stock command stops."""
+    """Here warprnnt_pytorch, which the stock command needs, is neither installed nor mocked."""
     for i, one in enumerate(features()):
         numpy.save(tmp_path / f"{i}.npy", one.numpy())
     (tmp_path / "speech").write_text("".join(f"{i} {tmp_path / f'{i}.npy'}\n" for i in range(2)))

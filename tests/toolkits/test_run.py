@@ -85,12 +85,12 @@ def test_losses_that_are_not_installed_are_supplied_and_their_use_is_announced()
 def test_an_isolated_python_is_reported_before_and_after(options, culprit):
     program = "import sys; print('training', file=sys.stderr)"
     before, after = run(sys.executable, *options.split(), "-c", program).stderr.split("training")
-    assert before.startswith(f"warp-rnnt: {culprit} keeps this Python from being switched")
-    assert "no Python loaded the switch" in after
+    assert before.startswith(f"warp-rnnt: {culprit} stops this Python from loading")
+    assert "no Python loaded our sitecustomize" in after
 
 
 def test_a_scripts_own_options_are_not_taken_for_pythons():
-    assert "keeps this Python" not in run(sys.executable, "-Wignore", "-c", "-I", "-I").stderr
+    assert "stops this Python" not in run(sys.executable, "-Wignore", "-c", "-I", "-I").stderr
 
 
 @posix

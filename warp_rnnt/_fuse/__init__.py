@@ -1,11 +1,14 @@
 """`fuse`: the fused joint in a toolkit's own model, with no change to its code.
 
 Every toolkit computes `logits = joint(encoder, predictor)` and hands them to a loss. A fused model
-runs that same code, but its joint returns fused logits (see _lazy), from which our losses read the
-joint's parts. classes.py changes a model and its joint in place.
+runs that same code, but its joint returns fused logits (see _lazy), from which our losses take the
+states and the output layer. classes.py changes a model and its joint in place.
 
-Each toolkit has a file with `MODELS`, which names them for the user, `knows(module)`, and
-`switch(model)`, which defers the model's joint and replaces its loss, and may be called again.
+Each toolkit has a file with:
+
+    MODELS         the supported models, as text for an error message
+    knows(module)  whether a module is one of them
+    switch(model)  makes its joint return fused logits, and replaces its loss. It is idempotent.
 """
 
 from __future__ import annotations
@@ -52,7 +55,10 @@ fuse.__module__ = "warp_rnnt"
 
 
 def restore(stock: Any, method: str | None) -> Any:
-    """An empty fused joint, or without `method` a fused model. Pickles name this, so it stays."""
+    """For unpickling: an uninitialised fused joint, or a fused model if `method` is None.
+
+    Released pickles name this function, so it must keep its name and its module.
+    """
     from .classes import fused_class
 
     return stock.__new__(fused_class(stock, method))

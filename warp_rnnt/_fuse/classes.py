@@ -1,7 +1,7 @@
 """Changes a model and its joint in place, by giving each a subclass with its own class's name.
 
-Unlike a hook or a method bound to the instance, a class holds when `forward` is called directly,
-and in DataParallel's replicas, and TorchScript can see past it.
+Unlike a hook or a method bound to the instance, a subclass still applies when `forward` is called
+directly and in DataParallel's replicas, and TorchScript can still compile the stock method.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from .._lazy.start import call_deferred, is_exporting
 from . import restore
 
 _TOOLKIT = "_warp_rnnt_toolkit"  # the attribute in which a model, and its pickle, names its toolkit
-_DURATIONS = "_tdt_durations"  # the attribute in which a TDT model's joint keeps them
+_DURATIONS = "_tdt_durations"  # the attribute in which a TDT model's joint keeps its durations
 
 
 def defer(
@@ -28,10 +28,10 @@ def defer(
 ) -> None:
     """Make `method`, which adds the encoder's states to the predictor's, return fused logits.
 
-    With `durations`, their last columns are TDT's, and a loss that is not told so refuses them.
+    `durations` marks the logits as TDT's, so that a loss without durations raises an error.
     """
     joint = getattr(joint, "_orig_mod", joint)  # within torch.compile's wrapper
-    if joint is None:  # the model is between two joints
+    if joint is None:  # as after `model.joiner = None`, until a new one is assigned
         return
     if isinstance(joint, torch.jit.ScriptModule):
         warn_not_fused(joint, "it is scripted", "Train the eager joint, and script it for export.")
@@ -53,7 +53,7 @@ def keep_switched(model: nn.Module, toolkit: str) -> None:
 
 
 def _switch(model: nn.Module) -> None:
-    toolkit = vars(model).pop(_TOOLKIT, None)  # so that the switch's own assignments do not recur
+    toolkit = vars(model).pop(_TOOLKIT, None)  # or assignments in `switch` would call it again
     if toolkit is not None:
         try:
             importlib.import_module(f"{__package__}.{toolkit}").switch(model)
@@ -73,7 +73,7 @@ def _change_class(module: nn.Module, method: str | None) -> None:
 
 def _call(method: Any, joint: nn.Module, arguments: Any, keywords: Any) -> Any:
     if not is_exporting():
-        # In decoding, at most one of the two states is a sequence.
+        # Decoding is not fused. There, at most one of the two states is a sequence.
         states = [x for x in (*arguments, *keywords.values()) if isinstance(x, Tensor)]
         if len([x for x in states if any(size > 1 for size in x.shape[1:-1])]) > 1:
             durations = getattr(joint, _DURATIONS, None)
@@ -95,7 +95,7 @@ def _deferred(stock_method: Any) -> Any:
 
 @functools.lru_cache(maxsize=None)
 def fused_class(stock: Any, method: str | None) -> Any:
-    """The subclass for a joint whose `method` is deferred, or without one for a model."""
+    """The subclass of a joint whose `method` returns fused logits, or with None of a model."""
 
     def reduce(self: nn.Module, protocol: int) -> Any:
         return restore, (stock, method), self.__getstate__()
@@ -105,7 +105,7 @@ def fused_class(stock: Any, method: str | None) -> Any:
         if isinstance(value, nn.Module):
             try:
                 _switch(self)
-            except AttributeError as error:  # a deleted part will switch the model when it is back
+            except AttributeError as error:  # a submodule is deleted: switch when it is assigned
                 if not str(error).startswith(f"'{stock.__name__}' object has no attribute"):
                     raise
 

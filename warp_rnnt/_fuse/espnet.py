@@ -40,7 +40,9 @@ def knows(module: nn.Module) -> bool:
 def switch(model: Any) -> None:
     if getattr(model, "use_k2_pruned_loss", False):
         warn_not_fused(
-            model, "it uses the pruned loss (use_k2_pruned_loss)", "Only its loss is replaced."
+            model,
+            "it uses the pruned loss (use_k2_pruned_loss)",
+            "Only its loss is replaced. To fuse its joint too, turn that option off.",
         )
         if importlib.util.find_spec("k2") is not None:  # decoding needs none
             k2.patch()

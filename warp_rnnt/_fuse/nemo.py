@@ -36,7 +36,7 @@ def switch(model: Any) -> None:
 
 
 def _list_stock_classes(fused: Any) -> None:
-    """NeMo credits each published model to the last subclass that lists it, which would be ours."""
+    """Keeps our subclass out of `list_available_models`, which names the last subclass."""
 
     def list_available_models(cls: Any) -> Any:
         listed = super(fused, cls).list_available_models()

@@ -1,7 +1,7 @@
 """Gives a fused NeMo joint its whole batch at once.
 
 With `fuse_loss_wer`, the joint's `forward` computes the loss and the word error rate on sub-batches
-of a few utterances, to save the logits' memory. A joint that builds no logits only loses time so.
+of a few utterances, to save the logits' memory. A fused joint builds none, so that only slows it.
 """
 
 from __future__ import annotations
@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from .._lazy.causes import WouldBuild, is_in_backward, watching
-from .._lazy.saving import has_saving_hooks
+from .._lazy.saved_hooks import has_saved_hooks
 
 # The joints whose last batch built no logits.
-_fusing: weakref.WeakSet[Any] = weakref.WeakSet()
+_fused_last_batch: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def take_whole_batches(fused: Any) -> None:
@@ -37,9 +37,9 @@ def take_whole_batches(fused: Any) -> None:
 
 
 def _may_be_checkpointed(joint: Any) -> bool:
-    """A reentrant checkpoint first runs without gradients, and the other kind has hooks."""
+    """A reentrant checkpoint runs under no_grad, and the other kind has saved-tensor hooks."""
     is_reentrant = joint.training and not torch.is_grad_enabled()
-    return is_reentrant or is_in_backward() or has_saving_hooks()
+    return is_reentrant or is_in_backward() or has_saved_hooks()
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -47,17 +47,17 @@ def _loss_and_error_rate(joint: Any, stock: Any, keywords: dict[str, Any]) -> An
     # Both runs of a checkpoint must split the batch alike, or dropout would draw other masks.
     if _may_be_checkpointed(joint):
         return stock(**keywords)
-    is_whole = joint in _fusing
-    _fusing.discard(joint)
+    is_whole = joint in _fused_last_batch
+    _fused_last_batch.discard(joint)
     try:
         with watching(refuse=is_whole) as watch:
             results = _call(joint, stock, keywords, is_whole)
     except WouldBuild:
-        if not is_whole:  # it is meant for a caller
+        if not is_whole:  # an outer `watching` raised it
             raise
-        return _loss_and_error_rate(joint, stock, keywords)  # the joint has changed
+        return _loss_and_error_rate(joint, stock, keywords)  # no longer fusable: use sub-batches
     if watch.fused > 0 and not watch.built:
-        _fusing.add(joint)
+        _fused_last_batch.add(joint)
     return results
 
 
@@ -71,6 +71,6 @@ def _call(joint: Any, stock: Any, keywords: dict[str, Any], is_whole: bool) -> A
     finally:
         joint.set_fused_batch_size(size)
         joint.loss.reduction = reduction  # NeMo unsets it, and an exception would leave it so
-    if keywords.get("compute_wer"):  # NeMo's is the mean of the sub-batches' rates, so they stay
+    if keywords.get("compute_wer"):  # NeMo's WER is a mean over sub-batches, so keep them for it
         _, *rates = stock(**{**keywords, "decoder_outputs": None})
     return (loss, *rates)

@@ -24,7 +24,10 @@ def switch(model: Any) -> None:
 
 
 def switch_loss() -> None:
-    """For the whole process, since no model holds this loss. A user's own replacement stays."""
+    """Replace torchaudio's loss in the whole process, since it is a function and not in a model.
+
+    If the user has already replaced it, that stays.
+    """
     functional = importlib.import_module("torchaudio.functional")
     if str(getattr(functional.rnnt_loss, "__module__", "")).startswith("torchaudio."):
         rebind(functional, {"rnnt_loss": rnnt_loss})

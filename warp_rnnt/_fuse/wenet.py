@@ -26,7 +26,11 @@ def switch(model: Any) -> None:
         defer(model.joint)
         switch_loss()
         return
-    warn_not_fused(model, "it uses the pruned loss (enable_k2)", "Only its loss is replaced.")
+    warn_not_fused(
+        model,
+        "it uses the pruned loss (enable_k2)",
+        "Only its loss is replaced. To fuse its joint too, turn that option off.",
+    )
     if importlib.util.find_spec("k2") is None:
         sys.modules["k2"] = k2  # WeNet's Transducer takes only the losses from it
     k2.patch()

@@ -33,7 +33,7 @@ _START_WORKER = (
 class Survey:
     machine: Machine
     devices: dict[str, str]  # what torch can use, as in {"cuda:0": "NVIDIA L4, sm_89"}
-    torch_fault: str  # why torch is of no use, and the remedy
+    torch_fault: str  # why torch cannot be used, and the fix
     driver_faults: list[str]
     notes: list[str]
 
@@ -44,7 +44,7 @@ class Survey:
 
 @dataclass(frozen=True)
 class Check:
-    """The loss on one device, with the loader's account of that device."""
+    """The result of a test loss on one device, and what the loader reported for it."""
 
     device: str
     name: str = ""
@@ -149,7 +149,7 @@ def _run_checks(devices: dict[str, str]) -> list[Check]:
 def _judge_variants(
     machine: Machine, installed: Sequence[Installed], checks: Sequence[Check], override: str | None
 ) -> dict[str, str]:
-    """Why each installed variant was or was not chosen: as the loader said, or as it would."""
+    """Why each installed variant was or was not chosen, from the loader or else from its rules."""
     built = matrix_or_empty().as_built(one.variant for one in installed)
     sound = [one.name for one in installed if not one.damage()]
     expected = choose(machine, built, available=sound).verdicts
@@ -194,7 +194,9 @@ def find_fixes(
 
     checks = [check for check in checks if check not in _spare_display_chips(checks)]
     on_gpus = [check for check in checks if check.is_gpu]
-    if any(check.error for check in on_gpus):  # a correct result outranks torch's list of targets
+    if any(
+        check.error for check in on_gpus
+    ):  # if the loss is right, ignore torch's list of targets
         fixes += torch_faults(machine)
     elif not on_gpus and _has_compute_gpu(machine, matrix):
         fixes += torch_faults(machine)

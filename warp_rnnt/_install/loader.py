@@ -30,7 +30,7 @@ class LibraryError(RuntimeError):
 
 @dataclass(frozen=True)
 class Resolution:
-    """What serves one device. The slow path has no library."""
+    """The backend chosen for one device. On the slow path, `library` is None."""
 
     name: str = "portable"
     library: ctypes.CDLL | None = None
@@ -73,7 +73,7 @@ backend.__module__ = "warp_rnnt"  # so that it pickles under its public name
 def library_for(device: torch.device) -> ctypes.CDLL | None:
     """The host library, with device code loaded for a GPU; or None, after one SlowPathWarning.
 
-    None may be temporary: a load that failed for a passing reason is tried again at each call.
+    None may be temporary: a load that failed for a transient reason is tried again at each call.
     The CPU never gets None: an unusable host library raises LibraryError, for every device.
     """
     found = resolve(device, _warn_once)
@@ -93,7 +93,7 @@ def _warn_once(message: str, category: type[Warning] = RuntimeWarning) -> None:
 
 
 def resolve(device: torch.device, announce: Callable[[str], None] = lambda _: None) -> Resolution:
-    """Find what serves the device, once. `announce` is told before the driver compiles our PTX."""
+    """The device's backend, cached. `announce` gets a warning before the driver compiles PTX."""
     if device not in _resolved:
         device = _checked(device)
     with _lock:
@@ -153,6 +153,6 @@ def _run(search: Search, announce: Callable[[str], None]) -> Resolution:
 
 
 def _warning(search: Search) -> str:
-    from .advice import warning  # here, to spare a first loss that has nothing to explain 4 ms
+    from .advice import warning  # imported late: it would add 4 ms to every first loss
 
     return warning(search)

@@ -1,4 +1,4 @@
-"""The part of the commands that imports torch. It runs in a child and prints JSON lines."""
+"""The part of the commands that imports torch. It runs in a subprocess, and prints JSON lines."""
 
 from __future__ import annotations
 

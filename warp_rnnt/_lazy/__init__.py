@@ -1,23 +1,38 @@
 """Fused logits: a joint network's (N, T, U+1, ...) results, as tensors that hold no memory.
 
-A joint's own code runs on them. Autograd records it as usual, but the arithmetic is put off until
-something reads the values. Beside that, each tensor carries a formula: the states, activation and
-layer whose output it is. A loss takes the formula to the fused joint, and so never reads it.
+A joint's own code runs on them, and autograd records it as usual, but each op is deferred until
+something reads the values. Each tensor also carries a formula: the states, activation and layer
+whose output it is. A loss hands the formula to the fused joint, so the deferred ops never run.
 
-    start.py      the addition of the two states, which makes the first such tensor
-    tensor.py     FusedTensor, the entry from torch's functions and from our losses
-    steps.py      what each of torch's functions does with one
-    hooks.py      hooks, retain_grad and autograd.grad
-    traced.py     the formula that a tensor carries, and how long it holds
-    values.py     the arithmetic that is put off, beneath autograd
-    memory.py     writes to a tensor or its views, which end its formula
-    saving.py     checkpoints' and offloading's hooks on saved tensors
-    formula.py    what the operations of a joint network mean to the fused joint
-    gradients.py  when a gradient may go straight to the formula's tensors
-    rows.py       single rows, computed from the formula
-    mask.py       one draw of dropout
-    hat.py        HAT's normalisation of the labels
-    causes.py     why logits are built, and the warning that says so
+To follow `rnnt_loss(linear(tanh(lazy_sum(encoder, predictor))), ...)`:
+
+1. `start.add_states` makes an OpQueue for this call of the joint, and the sum as a FusedTensor.
+2. `tanh` and `linear` arrive in `FusedTensor.__torch_function__`, and go on to `functions.apply`.
+   That gets the result's formula from the function's rule, and then calls the function itself.
+3. Below autograd, `LazyTensor.__torch_dispatch__` queues that call's ATen ops, and returns tensors
+   that have only a shape, a dtype and a device.
+4. The loss calls `FusedTensor._resolve`, and gets the fused joint's arguments from the formula.
+5. A function with no rule, such as `argmax`, runs the queue instead. That *builds* the logits.
+
+A formula gives a tensor's values until an op with no rule writes to its memory. It gives the
+gradient too, unless a hook or a custom Function needs the gradient of the tensor itself.
+
+    start.py        the addition of the two states, which makes the first fused tensor
+    tensor.py       FusedTensor, where torch's functions and our losses enter
+    functions.py    for each torch function: defer it, compute a few rows, or build the logits
+    hooks.py        register_hook, retain_grad, backward and autograd.grad
+    parts.py        from a formula to the fused joint's arguments
+    rows.py         from a formula to the rows that an index selects
+    rules.py        how each supported function changes a formula
+    origin.py       a tensor's formula, and the check that it is still valid
+    formula.py      Formula
+    gradients.py    sending the gradient straight to a formula's states and weights
+    deferred.py     LazyTensor and OpQueue, which know nothing of formulas
+    writes.py       counting in-place writes to a tensor and its views
+    saved_hooks.py  the saved-tensor hooks of checkpointing and offloading
+    mask.py         the dropout mask that all uses of the logits share
+    hat.py          HAT's normalisation of the labels
+    causes.py       why logits are built, and the warning that says so
 
 This file and hat.py load on any torch. The others need 2.1.
 """
@@ -43,7 +58,7 @@ def check_torch(name: str) -> None:
 def sum_for(
     joint: nn.Module | None, encoder: Tensor, predictor: Tensor, durations: Sequence[int] | None
 ) -> Tensor:
-    """`lazy_sum`, on behalf of a module that warnings can name, which may be TDT's."""
+    """`lazy_sum`, with the module that warnings should name, and its durations if it is TDT."""
     check_torch("lazy_sum")
     from .start import add_states, is_exporting
 

@@ -18,31 +18,34 @@ from .. import _scores
 
 
 class Cause(NamedTuple):
+    """Why logits are built. It completes a warning that has just named the logits."""
+
     what: str  # follows "because"
     remedy: str
 
 
 class Unfusable(Exception):
-    """A step has no formula. Its arguments are a Cause's, whose `what` follows the step's name."""
+    """A result has no formula. The arguments are a Cause's two fields."""
 
 
 CUSTOM_FUNCTION = Cause(
-    "a custom autograd Function takes its results",
-    "Remove any backward hook from the joint, checkpoint with use_reentrant=False, give FSDP the "
-    "whole joint, and leave its output layer unquantized.",
+    "a custom autograd Function takes the logits or the hidden units",
+    "A backward hook, a reentrant checkpoint, FSDP and a quantized layer each use one. Remove the "
+    "hook, checkpoint with use_reentrant=False, give FSDP the whole joint, or leave the output "
+    "layer unquantized.",
 )
 _OUR_FOLDERS = tuple(os.path.dirname(x.__file__ or "") + os.sep for x in (torch, _scores))
 
 
 def caller() -> str:
-    """The innermost line that is neither torch's nor ours."""
+    """The file and line of the innermost frame outside torch and warp_rnnt."""
     frame = sys._getframe()
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_OUR_FOLDERS):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
-def at_step(name: str, what: str, remedy: str) -> Cause:
+def cause_at(name: str, what: str, remedy: str) -> Cause:
     return Cause(f"`{name}` at {caller()} {what}", remedy)
 
 
@@ -50,20 +53,20 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-_said_of_modules: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
-_said_of_lines: dict[str, set[str]] = {}
+_warned_by_module: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
+_warned_by_line: dict[str, set[str]] = {}
 
 
 def warn_not_fused(joint: nn.Module | str, cause: str, remedy: str) -> None:
-    """Once for each joint and cause. A joint without a module is the line of its `lazy_sum`."""
+    """Warn once for each joint and cause. `joint` is a module, or where `lazy_sum` was called."""
     if isinstance(joint, str):
-        name, said = f"The lazy_sum at {joint}", _said_of_lines.setdefault(joint, set())
+        name, warned = f"The lazy_sum at {joint}", _warned_by_line.setdefault(joint, set())
     else:
-        name, said = type(joint).__name__, _said_of_modules.setdefault(joint, set())
-    if cause not in said:
+        name, warned = type(joint).__name__, _warned_by_module.setdefault(joint, set())
+    if cause not in warned:
         message = f"{name} is not fused, and builds its logits, because {cause}. {remedy}"
         warnings.warn(f"warp_rnnt.fuse: {message}", stacklevel=2)
-        said.add(cause)
+        warned.add(cause)
 
 
 class WouldBuild(Exception):
@@ -72,8 +75,8 @@ class WouldBuild(Exception):
 
 @dataclass
 class Watch:
-    refuse: bool
-    fused: int = 0  # operations that took a joint's parts
+    refuse: bool  # raise WouldBuild rather than build logits
+    fused: int = 0  # how many losses and alignments went through the fused joint
     built: bool = False  # whether logits were built, or a joint made real ones
 
 
@@ -86,7 +89,7 @@ _watches = _Watches()
 
 @contextlib.contextmanager
 def watching(refuse: bool) -> Iterator[Watch]:
-    """Tells whether the joints that this thread runs in a block stay fused."""
+    """Records whether the joints that this thread runs in the block stay fused."""
     outer, watch = _watches.active, Watch(refuse)
     _watches.active = (*outer, watch)
     try:
@@ -101,15 +104,15 @@ def note_real_logits() -> None:
 
 
 class Report:
-    """What the user is told about one call of a joint: at most one warning. It holds no tensor."""
+    """Gives at most one warning for one call of a joint. It holds no tensor, so it leaks none."""
 
     def __init__(self, joint: nn.Module | str) -> None:
         self.joint = joint
         self.trains = False  # whether a gradient can reach the joint
         self.was_fused = False
         self.has_warned = False
-        self.read_by: Cause | None = None  # the step that built the logits
-        self.differentiated_by = CUSTOM_FUNCTION  # the last step that can send them a gradient
+        self.built_by: Cause | None = None  # the op that built the logits
+        self.gradient_from = CUSTOM_FUNCTION  # the last op that can send built logits a gradient
 
     def warn(self, cause: Cause) -> None:
         if not self.has_warned:
@@ -125,8 +128,8 @@ class Report:
         note_real_logits()
         if any(watch.refuse for watch in _watches.active):
             raise WouldBuild(cause.what)
-        # Reading them after the loss, or with no training in sight, is no surprise. If a gradient
-        # reaches them later, that warns.
+        # Reading logits after the loss, or in inference, is deliberate and needs no warning.
+        # LazyOperand warns if a gradient reaches them after all.
         if self.trains and not self.was_fused and not is_in_backward():
             self.warn(cause)
-        self.read_by = cause
+        self.built_by = cause

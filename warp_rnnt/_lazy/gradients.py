@@ -1,4 +1,4 @@
-"""When a gradient may go straight to a formula's tensors, past the logits' own autograd nodes."""
+"""Sends a loss's gradient straight to a formula's states and weights, bypassing the logits."""
 
 from __future__ import annotations
 
@@ -8,83 +8,86 @@ import torch
 from torch import Tensor
 
 from .causes import Cause
-from .saving import saving_hooks
-from .values import LazyTensor, Record
+from .deferred import LazyTensor, OpQueue
+from .saved_hooks import saved_hooks_kind
 
 
-class Passage:
-    """The way of a gradient through one tensor."""
+class GradFlags:
+    """Who needs one fused tensor's gradient, and whether a loss has bypassed it.
 
-    def __init__(self, obstacle: Cause | None = None) -> None:
-        self.obstacle = obstacle  # such as a hook, which must see the whole gradient
-        self.is_bypassed = False  # whether a gradient already goes past it
-        self.is_repeated = False  # whether a checkpoint will bypass it again
-        self.is_asked_for = False  # by a running autograd.grad
+    A `grad_chain` has a tensor's flags, and then those of every tensor that it was computed from.
+    """
+
+    def __init__(self, needed_by: Cause | None = None) -> None:
+        self.needed_by = needed_by  # such as a hook, which must see the whole gradient
+        self.is_bypassed = False  # whether a loss has used the formula in its place
+        self.is_recomputed = False  # whether a checkpoint will repeat that, and must do the same
+        self.is_requested = False  # whether it is in `inputs` of a running backward pass
 
 
-def obstacle_in(route: Sequence[Passage]) -> Cause | None:
-    return next((x.obstacle for x in route if x.obstacle is not None), None)
+def who_needs_gradient(grad_chain: Sequence[GradFlags]) -> Cause | None:
+    return next((x.needed_by for x in grad_chain if x.needed_by is not None), None)
 
 
-class Operand(torch.autograd.Function):
-    """Makes a state or a weight lazy too, so that autocast does not copy it until it is needed.
+class LazyOperand(torch.autograd.Function):
+    """Wraps a state or a weight in a lazy tensor, so that autocast's copy of it is deferred too.
 
-    A gradient comes back here only through built logits.
+    A gradient arrives here only through built logits, so the backward pass warns.
     """
 
     @staticmethod
-    def forward(ctx: Any, kind: type[LazyTensor], record: Record, real: Tensor) -> Tensor:
+    def forward(ctx: Any, kind: type[LazyTensor], queue: OpQueue, real: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.report = record.report
-        return kind._holding(record, real)
+        ctx.report = queue.report
+        return kind._wrap(queue, real)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> Any:
         if gradient is not None:
-            ctx.report.warn(ctx.report.differentiated_by)
+            ctx.report.warn(ctx.report.gradient_from)
         return None, None, gradient
 
 
 class _Bypass(torch.autograd.Function):
-    """Passes one of the formula's tensors on, and has the logits' own nodes run with no gradient.
+    """The identity on one of a formula's tensors, which also gives the logits a gradient of None.
 
-    DDP and FSDP learn from those nodes that the backward pass has begun.
+    So the logits' autograd nodes still run, which tells DDP and FSDP that backward has begun.
     """
 
     @staticmethod
-    def forward(ctx: Any, route: Sequence[Passage], part: Tensor, *logits: Tensor) -> Tensor:
+    def forward(ctx: Any, grad_chain: Sequence[GradFlags], part: Tensor, *logits: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.route, ctx.count = route, len(logits)
+        ctx.grad_chain, ctx.count = grad_chain, len(logits)
         return part.detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> Any:
-        if any(x.is_asked_for for x in ctx.route):
+        if any(x.is_requested for x in ctx.grad_chain):
             raise RuntimeError(
-                "warp_rnnt.fuse: a gradient for the logits is asked for, but the loss was computed "
-                "without them. Call logits.retain_grad() before the loss, or in a forward hook of "
-                "the joint, which builds them."
+                "warp_rnnt.fuse: the logits have no gradient, because the fused loss never built "
+                "them. Call logits.retain_grad() before the loss, or in a forward hook of the "
+                "joint, to have them built."
             )
         return (None, gradient, *[None] * ctx.count)
 
 
 def bypass(
-    parts: Sequence[Any], logits: Sequence[LazyTensor], route: Sequence[Passage]
+    parts: Sequence[Any], logits: Sequence[LazyTensor], grad_chain: Sequence[GradFlags]
 ) -> list[Any]:
-    """A formula's tensors, to be used in place of `logits`, whose gradient would take `route`."""
+    """A formula's tensors, for use in place of `logits`. Marks `grad_chain` as bypassed."""
     parts = list(parts)
-    logits[0]._record.note_use()
+    logits[0]._queue.note_formula_use()
     for i, part in enumerate(parts):
         if part is not None and part.requires_grad:
-            parts[i] = _Bypass.apply(route, part, *logits)  # type: ignore[no-untyped-call]
-            is_repeated = saving_hooks() in ("checkpoint", "unknown")
-            for passage in route:
-                passage.is_bypassed = True
-                passage.is_repeated |= is_repeated
+            parts[i] = _Bypass.apply(grad_chain, part, *logits)  # type: ignore[no-untyped-call]
+            is_recomputed = saved_hooks_kind() in ("checkpoint", "unknown")
+            for flags in grad_chain:
+                flags.is_bypassed = True
+                flags.is_recomputed |= is_recomputed
             break
     return parts
 
 
 def skipping_none(hook: Callable[[Tensor], Any]) -> Callable[[Tensor | None], Any]:
-    """For a tensor that a gradient has bypassed."""
+    """Wraps a user's hook for a bypassed tensor, whose gradient may be None."""
     return lambda gradient: None if gradient is None else hook(gradient)

@@ -15,39 +15,45 @@ from .._options import Options
 from .._problem import PADDED, ROWS, Layout, Problem
 from .._tiling import rounded_up
 
-# The slow path hashes so many units at a time, which takes several int64 temporaries.
+# The slow path hashes this many hidden units at a time, to limit its int64 temporaries.
 _PIECE_UNITS = 2**22
 
 
 class Mask:
+    """A mask is a hash of the seed, the cell and the hidden unit, so only the seed is stored."""
+
     def __init__(self, rate: float, device: torch.device) -> None:
         self.rate, self.seed = float(rate), draw_seed(device)
-        self.first_column = 0  # of its units, among the fused joint's
+        self.first_column = 0  # where its units begin among the fused joint's hidden units
         self.is_used = False
 
-    def place_after(self, other: Mask, first_column: int) -> bool:
-        """Become the later columns of another mask, unless something has already seen this one."""
+    def share_seed(self, other: Mask, first_column: int) -> bool:
+        """Continue `other` from `first_column` on, since the fused joint takes only one seed.
+
+        It is for HAT's second branch. False if this mask has already been used with its own seed.
+        """
         if not self.is_used and other.first_column == 0:
             self.seed, self.first_column, self.is_used = other.seed, first_column, True
         return self.seed is other.seed and self.first_column == first_column
 
-    def seed_from(self, cells: tuple[range, ...]) -> Tensor:
+    def seed_for(self, cells: tuple[range, ...]) -> Tensor:
         """The seed with which the fused joint gives these cells their mask."""
         self.is_used = True
         place = cell_place(*(axis.start for axis in cells))
         return self.seed + place if place else self.seed
 
     def apply(self, units: Tensor, places: Tensor) -> Tensor:
+        """Dropout on (K, H) hidden units. `places` has each row's `cell_place`."""
         self.is_used = True
         return drop(units, self.rate, self.seed, places, self.first_column)
 
     def kept(self, cells: tuple[range, ...], width: int) -> Tensor:
-        """(N, T, U+1, H) bool."""
+        """(N, T, U+1, H) bool: the hidden units that dropout keeps."""
         device, shape = self.seed.device, tuple(map(len, cells))
         library = None if self.seed.is_meta else library_for(device)
         if library is None:
             return self._kept_on_the_slow_path(cells, width)
-        seed, padded = self.seed_from(cells), rounded_up(width)
+        seed, padded = self.seed_for(cells), rounded_up(width)
         kept = torch.empty((*shape, padded), dtype=torch.bool, device=device)
         joint = pack_joint(
             0, 0, 0, 0, seed.data_ptr(), *dropout_numbers(self.rate), 0, 0, padded, 0

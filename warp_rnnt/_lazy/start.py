@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from .._tensors import ORDINARY
-from . import formula as formulas
 from .causes import Cause, Report, caller, note_real_logits, warn_not_fused
+from .deferred import OpQueue, eager
+from .formula import formula_of_sum
 from .hat import normalise_labels
-from .tensor import FusedTensor, first_tensor, leave_joint
-from .values import Record, eager
+from .tensor import FusedTensor, deferred_sum, joint_output
 
 _ADDITIONS = (torch.add, Tensor.add, Tensor.__add__)
 _BACKWARD_HOOK = Cause("a backward hook needs their gradient", "Remove it when you train.")
@@ -34,9 +34,13 @@ def add_states(
     unusual = [type(x).__name__ for x in (a, b) if type(x) not in ORDINARY]
     if unusual:
         note_real_logits()
-        warn_not_fused(owner, f"a state is a {unusual[0]}", "Pass ordinary tensors.")
+        warn_not_fused(
+            owner,
+            f"the encoder's or the predictor's output is a {unusual[0]}",
+            "Convert it to a plain torch.Tensor before the joint.",
+        )
         return a + b
-    return first_tensor(Record(Report(owner), a.device, tuple(durations or ())), a, b)
+    return deferred_sum(OpQueue(Report(owner), a.device, tuple(durations or ())), a, b)
 
 
 @eager
@@ -46,27 +50,27 @@ def finish_logits(logits: Tensor, hat_blank: int | None) -> Tensor:
         logits = logits.__torch_function__(normalise_labels, (), (logits, hat_blank))
     elif hat_blank is not None:
         logits = normalise_labels(logits, hat_blank)
-    return leave_joint(logits) if isinstance(logits, FusedTensor) else logits
+    return joint_output(logits) if isinstance(logits, FusedTensor) else logits
 
 
-class _Adding(TorchFunctionMode):
-    """Waits for a joint to add its two states."""
+class _CatchAddition(TorchFunctionMode):
+    """Replaces a joint's first addition of its two states with `add_states`."""
 
     def __init__(self, joint: nn.Module, durations: Sequence[int] | None) -> None:
         super().__init__()
         self.joint, self.durations = joint, durations
-        self.record: Record | None = None
+        self.queue: OpQueue | None = None
 
     def __torch_function__(
         self, function: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
-        is_addition = self.record is None and function in _ADDITIONS and not keywords
+        is_addition = self.queue is None and function in _ADDITIONS and not keywords
         is_plain = (
             is_addition and len(arguments) == 2 and all(type(x) in ORDINARY for x in arguments)
         )
-        if is_plain and formulas.start(*arguments):
+        if is_plain and formula_of_sum(*arguments):
             total: Any = add_states(self.joint, arguments[0], arguments[1], self.durations)
-            self.record = total._record
+            self.queue = total._queue
             return total
         return function(*arguments, **(keywords or {}))
 
@@ -75,24 +79,25 @@ class _Adding(TorchFunctionMode):
 def call_deferred(
     method: Any, joint: nn.Module, durations: Sequence[int] | None, arguments: Any, keywords: Any
 ) -> Any:
-    """Call a joint's method so that it returns fused logits, or say why it does not."""
-    if any(isinstance(mode, _Adding) for mode in _get_current_function_mode_stack()):
-        return method(joint, *arguments, **keywords)  # within a wrapper that is deferred too
-    with _Adding(joint, durations) as adding:
+    """Call a joint's method so that it returns fused logits, or warn why it does not."""
+    if any(isinstance(mode, _CatchAddition) for mode in _get_current_function_mode_stack()):
+        return method(joint, *arguments, **keywords)  # an outer joint already catches it
+    with _CatchAddition(joint, durations) as catcher:
         output = method(joint, *arguments, **keywords)
-    if adding.record is not None:
-        report = adding.record.report
-        if report.read_by is not None:
-            report.warn(report.read_by)
-    elif not isinstance(output, FusedTensor):  # which a joint that calls lazy_sum returns
+    if catcher.queue is not None:
+        report = catcher.queue.report
+        if report.built_by is not None:
+            report.warn(report.built_by)
+    elif not isinstance(output, FusedTensor):  # a joint may call lazy_sum itself
         note_real_logits()
         warn_not_fused(
             joint,
             "it does not add (N, T, 1, H) states to (N, 1, U+1, H) states",
-            "Add them: a layer on their concatenation equals the sum of two projections.",
+            "If it concatenates them before a linear layer, project each state by its half of "
+            "that layer and add the results, which gives the same values.",
         )
     if not isinstance(output, FusedTensor):
         return output
-    # register_backward_hook puts its hook on a node, where no tensor can see it.
+    # register_backward_hook hooks an autograd node, so __torch_function__ never sees it.
     has_hook = any(x._backward_hooks and not x._is_full_backward_hook for x in joint.modules())
-    return leave_joint(output, _BACKWARD_HOOK if has_hook else None)
+    return joint_output(output, _BACKWARD_HOOK if has_hook else None)

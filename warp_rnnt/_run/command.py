@@ -1,4 +1,4 @@
-"""Starts the command with the switch in its environment, and reports on it when it ends."""
+"""Starts the command with our sitecustomize on its PYTHONPATH, and reports when it ends."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ def main(arguments: list[str]) -> int:
         parser.error("name the command to run, as in: python -m warp_rnnt run python train.py")
     option = _isolating_option(command)
     if option:
-        report.say(f"{option} keeps this Python from being switched. Leave that option out.")
+        report.say(
+            f"{option} stops this Python from loading our sitecustomize.py, so it will not use our "
+            "loss. Leave that option out."
+        )
 
     with tempfile.TemporaryDirectory(prefix="warp-rnnt-") as folder:
         events = Path(folder, "events")
@@ -66,7 +69,7 @@ def _prepend(environment: dict[str, str], name: str, folder: str) -> None:
 
 
 def _isolating_option(command: list[str]) -> str:
-    """The option, such as -I, with which the command's Python would not load the switch."""
+    """The option, such as -I, with which the command's Python would skip our sitecustomize."""
     if os.path.basename(command[0]).startswith("python"):
         for word in command[1:]:
             found = re.match(r"-[a-bd-lo-zBOPR]*([IES])", word)

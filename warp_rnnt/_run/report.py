@@ -15,9 +15,10 @@ STARTED, SWITCHED, SUBMITTED, LOSS = "started", "switched", "submitted", "loss"
 IN_USE = "our loss is in use"
 _CHECK = f'A process that trains with our loss prints "warp-rnnt: {IN_USE}".'
 _OUT_OF_REACH = (
-    "The switch does not reach a Python that has -I, -E or -S, or whose PYTHONPATH was dropped, as "
-    "by ssh, a container or a scheduler, or has another sitecustomize.py first. Put "
-    "`python -m warp_rnnt run` directly before the Python command that trains."
+    "`run` works through a sitecustomize.py on PYTHONPATH. A Python does not load it if it has "
+    "-I, -E or -S, if its PYTHONPATH was dropped (as by ssh, a container or a scheduler), or if "
+    "another sitecustomize.py comes first. Put `python -m warp_rnnt run` directly before the "
+    "Python command that trains."
 )
 
 
@@ -26,6 +27,7 @@ def say(news: str) -> None:
 
 
 def note(event: str) -> None:
+    """Append an event to the file."""
     # A job on another machine has no such file, nor has one that outlives the command.
     with contextlib.suppress(KeyError, OSError):
         descriptor = os.open(os.environ[EVENTS_FILE], os.O_WRONLY | os.O_APPEND)
@@ -49,5 +51,5 @@ def conclusion(events: set[str]) -> str:
     elif STARTED in events:
         cause = "nothing was switched on this machine: no Python used a transducer that we know."
     else:
-        cause = "nothing was switched on this machine: no Python loaded the switch."
+        cause = "nothing was switched on this machine: no Python loaded our sitecustomize.py."
     return f"{cause}\n{_OUT_OF_REACH}\n{_CHECK}"

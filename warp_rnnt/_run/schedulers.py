@@ -1,4 +1,4 @@
-"""Passes the switch to a scheduler's jobs that are given only some of the environment.
+"""Passes our PYTHONPATH to a scheduler's jobs that inherit only some of the environment.
 
 ESPnet and Kaldi submit with `sbatch --export=PATH` or `qsub -v PATH`. So `run` puts a script of
 each name first on PATH, which calls `submit` to add PYTHONPATH to that list.

@@ -23,7 +23,7 @@ def _fuse_when_built(toolkit: str, name: str) -> Callable[[ModuleType], None]:
 
     def switch(module: ModuleType) -> None:
         stock: Any = vars(module).get(name)
-        if not hasattr(stock, "named_modules"):  # `model` could be anyone's module
+        if not hasattr(stock, "named_modules"):  # icefall's module name, `model`, is a common one
             return
         build = stock.__init__
 

@@ -1,4 +1,4 @@
-"""Other libraries' APIs over our kernels. Each module is named after the library it stands for."""
+"""Other libraries' APIs over our kernels. Each module is named after the library it replaces."""
 
 import importlib
 from types import ModuleType

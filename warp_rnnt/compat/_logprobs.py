@@ -39,7 +39,7 @@ def _check(loss: Operation, inputs: Sequence[Any], indices: Indices, options: Op
 
 
 class _Lattice:
-    """The arguments that say which arcs there are, checked as `loss` would check them."""
+    """The labels, boundary, blank and topology, checked as `loss` would check them."""
 
     def __init__(
         self,
@@ -94,7 +94,7 @@ def _sum_log_probs(lm: Tensor, am: Tensor, lattice: _Lattice) -> Tensor:
     return (arcs - divisors.clamp(min=limits.tiny).log()).masked_fill(unknown, math.nan)
 
 
-def _without_junk(rows: Tensor, begin: Tensor, end: Tensor) -> Tensor:
+def _finite_padding(rows: Tensor, begin: Tensor, end: Tensor) -> Tensor:
     """In float64, and without the NaN and inf of padding, which a product would spread."""
     index = torch.arange(rows.shape[1], device=rows.device)
     padding = (index < begin[:, None]) | (index >= end[:, None])
@@ -136,8 +136,8 @@ def get_rnnt_logprobs_smoothed(
     dtype = real_dtype(lm.dtype, am.dtype)
     device, home = am.device, float64_device(am.device)
     begin_symbol, begin_frame, end_symbol, end_frame = lattice.boundary.to(home).unbind(1)
-    lm = _without_junk(lm.to(home), begin_symbol, end_symbol + 1)
-    am = _without_junk(am.to(home), begin_frame, end_frame)
+    lm = _finite_padding(lm.to(home), begin_symbol, end_symbol + 1)
+    am = _finite_padding(am.to(home), begin_frame, end_frame)
 
     # A part whose scale is 0 is left out, since 0 times -inf is NaN.
     mixed = am.new_zeros((2, *lm.shape[:2], am.shape[1]))
@@ -176,7 +176,7 @@ def get_rnnt_logprobs_joint(
 
 
 def _band_starts(ranges: Tensor, boundary: Tensor, positions: int) -> Tensor:
-    """(B, T, 1): each frame's first position. Outside the boundary, junk becomes a valid one."""
+    """(B, T, 1): each frame's first position. Any value outside the boundary is made valid."""
     starts = ranges[:, :, :1].long().clamp(0, positions - ranges.shape[2])
     if starts.numel() == 0:  # torch 1.6 has no cummax of an empty tensor
         return starts
@@ -198,7 +198,9 @@ def get_rnnt_logprobs_pruned(
     band = check_axes("logits", logits, "(B, T, s_range, C)")[2]
     ranges = as_indices("ranges", ranges)
     remedy = "Call get_rnnt_logprobs_joint, which needs no pruning to save memory."
-    logits = _scores.built(logits, "get_rnnt_logprobs_pruned takes only a band of them", remedy)
+    logits = _scores.built(
+        logits, "get_rnnt_logprobs_pruned takes a pruned band, not fused logits", remedy
+    )
     indices = region_indices(symbols, boundary, ranges)
     lattice = _Lattice(
         _region_losses.REGION_ROWS, (logits,), indices, termination_symbol, rnnt_type
@@ -208,7 +210,9 @@ def get_rnnt_logprobs_pruned(
     ranges = starts + torch.arange(band, device=device)
     in_band = _objectives.band_arcs(logits, lattice.symbols[:, :-1], ranges, lattice.options)
 
-    slots = (torch.arange(positions, device=device) - starts)[..., None].expand(-1, -1, -1, 2)
-    cells = in_band.gather(2, slots.clamp(0, band - 1))
-    blanks, labels = cells.masked_fill((slots < 0) | (slots >= band), -math.inf).permute(3, 0, 2, 1)
+    offsets = (torch.arange(positions, device=device) - starts)[..., None].expand(-1, -1, -1, 2)
+    cells = in_band.gather(2, offsets.clamp(0, band - 1))
+    blanks, labels = cells.masked_fill((offsets < 0) | (offsets >= band), -math.inf).permute(
+        3, 0, 2, 1
+    )
     return lattice.arcs(labels, blanks)

@@ -1,4 +1,4 @@
-"""Makes Transformers' Trainer take one batch's step, however that batch is split.
+"""Makes Trainer's optimizer step the same, however a batch is split over steps and ranks.
 
 Trainer counts the items of a whole step, over its accumulation steps and ranks, and expects each
 part's loss to be divided by that count. A transducer's loss divides by its own part's utterances or
@@ -21,7 +21,7 @@ Counter = Callable[[nn.Module, Mapping[str, Any]], Optional[Tensor]]
 
 
 def weigh_batches(counter: Counter) -> None:
-    """Trainer is slow to import, and a program with its own loop never needs it."""
+    """Patch Trainer when it is imported. That is slow, and a custom loop never needs it."""
     after_import("transformers.trainer", functools.partial(_patch, counter))
 
 

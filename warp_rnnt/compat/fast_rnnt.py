@@ -92,7 +92,7 @@ def _pruned_loss(
     options = _options(termination_symbol, rnnt_type, delay_penalty, return_grad, hat=hat)
     ranges = as_indices("ranges", ranges)
     remedy = "Call rnnt_loss, which needs no pruning to save memory."
-    logits = _scores.built(logits, "the pruned loss takes only a band of them", remedy)
+    logits = _scores.built(logits, "the pruned loss takes a pruned band, not fused logits", remedy)
     return _returned(
         _region_losses.rows_results(logits, symbols, ranges, boundary, options), reduction
     )
@@ -101,7 +101,7 @@ def _pruned_loss(
 def _fused_results(
     logits: Tensor, symbols: Tensor, boundary: Tensor | None, options: Options
 ) -> list[Tensor] | None:
-    """Through the fused joint, whose utterances begin at the first cell, if the boundary's do."""
+    """The results from the fused joint. None unless every boundary begins at (0, 0)."""
     indices = region_indices(symbols, boundary)
     layout = _region_losses.REGION_ROWS.describe((logits, None), indices, options, False).layout
     whole = torch.tensor([0, 0, layout.positions - 1, layout.frames], device="cpu")
@@ -112,7 +112,7 @@ def _fused_results(
     labels, frames = edges[:, 2], edges[:, 3]
     least = torch.ones_like(labels) if options.topology == "regular" else labels.clamp(min=1)
     if edges[:, :2].any() or (edges < 0).any() or (edges > whole).any() or (frames < least).any():
-        # One column is enough for a bad boundary to raise its error.
+        # Raise a bad boundary's error before the logits are built. One column is enough for that.
         column, blanks = logits.new_zeros((*logits.shape[:3], 1)), torch.zeros_like(symbols)
         _region_losses.rows_results(column, blanks, None, boundary, options._replace(blank=0))
         return None

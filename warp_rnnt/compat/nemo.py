@@ -42,7 +42,7 @@ __all__ = ["MultiblankRNNTLossNumba", "RNNTLossNumba", "TDTLossNumba", "patch"]
 _NEMO_LOSSES = "nemo.collections.asr.losses.rnnt"
 # The values of NeMo's `loss_name` that we serve.
 _LOSS_NAMES = ("default", "warprnnt", "warprnnt_numba", "tdt", "multiblank_rnnt")
-_SEEN = "_warp_rnnt_loss_restored"  # marks a joint that `change_vocabulary` made
+_SEEN = "_warp_rnnt_loss_restored"  # marks a joint whose `change_vocabulary` has been handled
 
 
 class _Loss(torch.nn.Module):
@@ -182,7 +182,7 @@ def _has_new_vocabulary(model: Any) -> bool:
     """Whether `change_vocabulary` has run since the last call.
 
     It may have run before we were imported. It deletes these three modules and adds new ones in
-    this order, whereas the constructor adds the decoder first, and an assignment moves nothing.
+    this order, whereas the constructor adds the decoder first, and an assignment keeps the order.
     """
     parts, joint = ["joint", "decoder", "loss"], model._modules["joint"]
     if [name for name in model._modules if name in parts] != parts or _SEEN in vars(joint):

@@ -87,7 +87,7 @@ def tdt_loss(
     """The token-and-duration loss of (N, T, U+1, V) and (N, T, U+1, D) logits.
 
     `sigma` is taken from each arc's log-probability. Two slices of one tensor are read in place,
-    but autograd makes a whole tensor of zeros for each, which `warp_rnnt.tdt_loss` of it avoids.
+    but autograd pads each one's gradient to the whole size. `warp_rnnt.tdt_loss` avoids that.
     """
     logits, indices = (token_logits, duration_logits), (targets, logit_lengths, target_lengths)
     options: dict[str, Any] = {"durations": durations, "sigma": sigma}
@@ -165,7 +165,7 @@ _MODELS: dict[str, Any] = {
 
 
 def _label_lengths(loss: Any, labels: Tensor, config: Any) -> Tensor:
-    """As the model that calls `loss` counts them. Each pads its labels in its own way."""
+    """Each utterance's label count, by the padding convention of the model that calls `loss`."""
     if loss is not NemotronAsrLoss:
         padding = config.pad_token_id if loss is ParakeetForTDTLoss else config.blank_token_id
         return labels.ne(padding).sum(-1)
@@ -194,7 +194,7 @@ def _chosen_loss(model: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def _counterpart(loss: Any) -> Any:
-    """Ours, for one of ours or of Transformers' own. None for a loss that a user wrote."""
+    """Our version of a loss of Transformers' or of ours. None for a loss that a user wrote."""
     is_known = str(getattr(loss, "__module__", "")).startswith(("transformers.loss.", __name__))
     ours = {x.__name__: x for x in _MODELS.values()}
     return ours.get(loss.__name__) if is_known else None
@@ -286,7 +286,9 @@ def _on_whole_logits(stock: Any) -> Any:
         label_lengths = _label_lengths(ParakeetForTDTLoss, labels, config)
         indices = labels, audio.attention_mask.sum(-1), label_lengths
         keywords = {**bound, **keywords}
-        blank = range(config.vocab_size)[config.blank_token_id]  # -1 is the last token, not column
+        blank = range(config.vocab_size)[
+            config.blank_token_id
+        ]  # -1 is the last token, not a duration
         rest = blank, keywords.get("reduction", "mean")
         options = {"durations": config.durations, "sigma": keywords.get("sigma", 0.0)}
         loss = _loss("logits", output.logits, indices, *rest, **options)

@@ -13,13 +13,13 @@ _innermost_hooks = getattr(_autograd, "_top_saved_tensors_default_hooks", None) 
 
 
 def packing_hook() -> Any:
-    """The innermost one, or None."""
+    """The innermost active pack hook, or None."""
     hooks = _innermost_hooks and _innermost_hooks(True)
     return hooks and hooks[0]
 
 
-def has_saving_hooks() -> bool:
-    """Every torch tells this much, since it refuses to disable hooks that are active."""
+def has_saved_hooks() -> bool:
+    """Works on old torch too, which hides the hooks but refuses to disable active ones."""
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks(""):
             return False
@@ -27,8 +27,8 @@ def has_saving_hooks() -> bool:
         return True
 
 
-def saving_hooks() -> str:
-    """Whose they are: none, checkpoint, other or unknown."""
+def saved_hooks_kind() -> str:
+    """The innermost hooks' owner: "none", "checkpoint", "other", or on old torch "unknown"."""
     hook = packing_hook()
     if hook is None:
         return "unknown" if _innermost_hooks is None else "none"
@@ -36,7 +36,7 @@ def saving_hooks() -> str:
 
 
 def is_in_inner_checkpoint() -> bool:
-    """Whether this is the first pass of a checkpoint whose inputs went through other hooks."""
+    """Whether this is the forward pass of a checkpoint that is nested in other such hooks."""
     if not getattr(packing_hook(), "__qualname__", "").startswith("_checkpoint_hook."):
         return False
     hooks = _autograd._top_saved_tensors_default_hooks(True)
@@ -61,8 +61,8 @@ def _unpack(packed: tuple[Tensor, int]) -> Tensor:
     return x
 
 
-def saving_without_hooks(*but: str) -> Any:
+def ignoring_saved_hooks(*except_kinds: str) -> Any:
     """A context that hides saved tensors from the active hooks, unless they are of these kinds."""
-    if saving_hooks() in ("none", *but):
+    if saved_hooks_kind() in ("none", *except_kinds):
         return contextlib.nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)

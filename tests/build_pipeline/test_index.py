@@ -11,7 +11,7 @@ from http.server import SimpleHTTPRequestHandler
 
 import pytest
 from machines.fake_machine import variant_wheel
-from machines.fake_machine import write_wheel as stand_in_wheel
+from machines.fake_machine import write_wheel as fake_wheel
 from packaging.metadata import Metadata
 
 from pipeline import BuildError
@@ -148,7 +148,7 @@ def test_an_empty_folder_is_refused(tmp_path):
 def test_deleting_a_projects_last_file_removes_it_from_the_index(two_releases, tmp_path):
     for wheel in two_releases.glob("files/*.whl"):
         wheel.unlink()
-    stand_in_wheel(tmp_path / "dist", "other", {})
+    fake_wheel(tmp_path / "dist", "other", {})
     write_index(tmp_path / "dist", two_releases)
     left = read_tree(two_releases)
     assert "simple/other/index.html" in left

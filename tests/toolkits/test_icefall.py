@@ -61,16 +61,16 @@ class Encoder(torch.nn.Linear):
 
 
 def modules_of(folder, *names):
-    stand_ins = {
+    fakes = {
         "k2": types.SimpleNamespace(RaggedTensor=Ragged),
         "icefall": types.SimpleNamespace(),
         "icefall.utils": types.SimpleNamespace(add_sos=add_sos),
     }
-    sys.modules.update(stand_ins)
+    sys.modules.update(fakes)
     try:
         return import_recipe(folder, *names)
     finally:
-        for name in stand_ins:
+        for name in fakes:
             del sys.modules[name]
 
 

@@ -9,7 +9,7 @@ import ctypes
 import json
 import sys
 
-_STUB_LIBRARY = 34  # CUDA_ERROR_STUB_LIBRARY: the toolkit's link-time stand-in for the driver
+_STUB_LIBRARY = 34  # CUDA_ERROR_STUB_LIBRARY: the toolkit's link-time stub of the driver
 _MAJOR, _MINOR = 75, 76  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_*
 _NO_MODULE = 126  # Windows' ERROR_MOD_NOT_FOUND
 

@@ -9,6 +9,7 @@ import weakref
 
 import pytest
 import torch
+from harness import needs_torchscript
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -559,7 +560,14 @@ class Scriptable(nn.Module):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", ["script", "trace", "export", "strict export"])
+@pytest.mark.parametrize(
+    "how",
+    [
+        *(pytest.param(x, marks=needs_torchscript) for x in ("script", "trace")),
+        "export",
+        "strict export",
+    ],
+)
 def test_exports_are_the_stock_joints(how):
     if "export" in how and torch.__version__ < ("2.8" if "strict" in how else "2.7"):
         pytest.skip("before torch 2.8, a module cannot tell torch.export from torch.compile")
@@ -596,9 +604,10 @@ def test_a_model_takes_any_new_joint(monkeypatch):
     model.other = nn.Linear(1, 1)
     del model.joiner
     model.other = nn.Linear(1, 1)
-    with says_once("it is scripted"):
-        model.joiner = torch.jit.script(Scriptable())
-    assert type(model.joiner(*states)) is torch.Tensor
+    if hasattr(torch.jit, "script"):
+        with says_once("it is scripted"):
+            model.joiner = torch.jit.script(Scriptable())
+        assert type(model.joiner(*states)) is torch.Tensor
     patched = Scriptable()
     patched.forward = patched.forward
     with says_once("not a method of its class"):

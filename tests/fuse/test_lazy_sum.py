@@ -2,13 +2,15 @@
 
 import pytest
 import torch
+from harness import needs_torchscript
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.flop_counter import FlopCounterMode
 
 import warp_rnnt
 
 pytest.importorskip("torch.compiler")
+
+from torch.utils.flop_counter import FlopCounterMode
 
 from warp_rnnt import lazy_sum
 from warp_rnnt._fuse.classes import defer
@@ -84,13 +86,19 @@ def test_an_empty_batch():
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "ignore::torch.jit.TracerWarning")
-def test_compiled_it_is_fused_and_traced_it_is_the_sum():
+def test_compiled_it_is_fused():
     torch.compiler.reset()
-    joint, states = Own(plain), (torch.randn(2, 5, H), torch.randn(2, 4, H))
+    joint = Own(plain)
     compiled = torch.compile(lambda: plain_loss(joint.logits()), backend="aot_eager")
     with never_built():
         assert_same(gradients(joint, compiled()), step(Joint(plain)))
+
+
+@needs_torchscript
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "ignore::torch.jit.TracerWarning")
+def test_traced_it_is_the_sum():
+    joint, states = Own(plain), (torch.randn(2, 5, H), torch.randn(2, 4, H))
     traced = torch.jit.trace(joint, states, check_trace=False)
     assert torch.equal(traced(*states), Joint(plain)(*states))
 

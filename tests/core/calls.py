@@ -173,7 +173,7 @@ OTHERS = [
     ),
 ]
 OBJECTIVES = [
-    Call("arcs", SCORES, lambda *x: warp_rnnt.arcs(*x, durations=DURATIONS).clamp(min=-99)),
+    Call("arcs", SCORES, lambda *x: warp_rnnt.arcs(*x, durations=DURATIONS)),
     Call(
         "kl_divergence",
         "scores target_scores frames_lengths labels_lengths",

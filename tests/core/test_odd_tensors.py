@@ -206,4 +206,6 @@ def test_hooks_that_leave_saved_tensors_in_bfloat16(device, call):
     with torch.autograd.graph.saved_tensors_hooks(round_to_bfloat16, lambda saved: saved[1]):
         started = call.start(tensors)
     for actual, expected in zip(call.finish(*started), call.step(tensors)):
-        assert (actual - expected).norm() <= 2**-8 * expected.norm()
+        absent = torch.isinf(expected)  # arcs after the last label
+        assert torch.equal(actual[absent], expected[absent])
+        assert (actual - expected)[~absent].norm() <= 2**-8 * expected[~absent].norm()

@@ -23,15 +23,16 @@ WRNNT_INLINE JumpColumns jump_columns(const Plan& plan, const wrnnt_rows& rows, 
 template <typename Real, typename Score>
 WRNNT_INLINE void weigh_jumps(const Batch<Real>& batch, const Cell& cell, Score score) {
   const int slot = slot_of(batch, cell);
+  // The sum starts in one place. With a start in each branch, NVRTC 11.8's PTX varies between runs.
+  const bool is_multiblank = batch.topology == WRNNT_MULTIBLANK;
+  const int summed = !is_multiblank && from_logits(batch) ? batch.jump_count : 0;
+  RowSum<Real> sum = {summed ? score(0) : 0, 0};
+  for (int jump = 1; jump < summed; ++jump) sum = joined(sum, {score(jump), 0});
   int first = 0;
-  RowSum<Real> sum = {};
-  if (batch.topology == WRNNT_MULTIBLANK) {
+  if (is_multiblank) {
     sum = batch.sums[cell.index];
     batch.arcs[slot].blank = from_log<Real>(-batch.options.sigma);
     jump_weight(batch, first++, slot) = unit<Real>();
-  } else if (from_logits(batch)) {
-    sum = {score(0), 0};
-    for (int jump = 1; jump < batch.jump_count; ++jump) sum = joined(sum, {score(jump), 0});
   }
   const double offset = offset_for(sum.maximum), scale = 1 / (1.0 + sum.rest);
   for (int jump = first; jump < batch.jump_count; ++jump) {
